@@ -1,0 +1,54 @@
+"""Mamba-family language models from GGUF files, as pure JAX functions `(state, inputs) -> (state, y)`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jssm.errors import ModelError
+
+if TYPE_CHECKING:
+    from jssm import kernels
+    from jssm.architectures import load, save
+    from jssm.inference.engine import Engine
+    from jssm.inference.feeding import forward, prefill, step
+    from jssm.inference.sampling import Sampling, sample
+    from jssm.model import Model, init_state
+    from jssm.text import load_tokenizer
+
+__all__ = [
+    "Engine",
+    "Model",
+    "ModelError",
+    "Sampling",
+    "forward",
+    "init_state",
+    "kernels",
+    "load",
+    "load_tokenizer",
+    "prefill",
+    "sample",
+    "save",
+    "step",
+]
+
+# Names load on first use, so that the command's help does not wait for JAX.
+_HOMES = {
+    "architectures": ("load", "save"),
+    "inference.engine": ("Engine",),
+    "inference.feeding": ("forward", "prefill", "step"),
+    "inference.sampling": ("Sampling", "sample"),
+    "model": ("Model", "init_state"),
+    "text": ("load_tokenizer",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "kernels":
+        return importlib.import_module("jssm.kernels")
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"jssm.{home}"), name))
+    raise AttributeError(f"module 'jssm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Files: finding, reading, checking and writing them."""

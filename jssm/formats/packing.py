@@ -1,0 +1,73 @@
+"""Between a GGUF tensor's bytes and the panels of a `Matrix`, without loss."""
+
+import itertools
+from collections.abc import Iterator
+
+import gguf
+import jax.numpy as jnp
+import numpy as np
+
+from jssm.kernels.layouts import LAYOUTS, PANEL, WIDENED, Layout
+
+FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(jnp.bfloat16)}
+TABULATED = frozenset(
+    "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS TQ1_0 MXFP4 NVFP4".split()  # noqa: SIM905
+)
+"""Types whose weights are small integers from a table, times a scale that 16 or more of them share."""
+
+READABLE = FLOATS.keys() | LAYOUTS.keys() - {WIDENED} | TABULATED
+
+
+def layout_of(tensor_type: str) -> str | None:
+    return None if tensor_type in FLOATS else WIDENED if tensor_type in TABULATED else tensor_type
+
+
+def pack(tensor_type: str, rows: np.ndarray, panels: np.ndarray) -> None:
+    """Fill `panels` from `rows`, the (rows, bytes) of a tensor."""
+    if tensor_type in TABULATED:
+        tensor_type, rows = WIDENED, _widen(dequantize(tensor_type, rows))
+    if len(rows) % PANEL:
+        rows = np.pad(rows, ((0, -len(rows) % PANEL), (0, 0)))
+    for in_rows, in_panels in _matching_words(tensor_type, rows, panels):
+        in_panels[...] = in_rows
+
+
+def unpack(tensor_type: str, panels: np.ndarray, count: int) -> np.ndarray:
+    """The (rows, bytes) that `pack` was given."""
+    rows = np.empty((len(panels) * PANEL, panels[0].nbytes // PANEL), np.uint8)
+    for in_rows, in_panels in _matching_words(tensor_type, rows, panels):
+        in_rows[...] = in_panels
+    return rows[:count]
+
+
+def dequantize(tensor_type: str, rows: np.ndarray) -> np.ndarray:
+    return gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor_type])
+
+
+def _matching_words(tensor_type: str, rows: np.ndarray, panels: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """Views of the same words in both arrangements."""
+    size = FLOATS[tensor_type].itemsize if tensor_type in FLOATS else LAYOUTS[tensor_type].size
+    blocks = rows.reshape(len(panels), PANEL, -1, size)
+    interleaved = panels.view(np.uint8)
+    for start, stop, width in _runs_of_words(LAYOUTS[tensor_type]) if tensor_type in LAYOUTS else [(0, size, size)]:
+        in_panels = interleaved[..., PANEL * start : PANEL * stop].view(f"u{width}")
+        in_rows = blocks[..., start:stop].view(f"u{width}").transpose(0, 2, 3, 1)
+        yield in_rows, in_panels.reshape(in_rows.shape)
+
+
+def _runs_of_words(layout: Layout) -> list[tuple[int, int, int]]:
+    runs = [(width, list(words)) for width, words in itertools.groupby(layout.words, len)]
+    return [(words[0].start, words[-1].stop, width) for width, words in runs]
+
+
+def _widen(weights: np.ndarray) -> np.ndarray:
+    """Blocks of the widened layout. A group's scale is the greatest common divisor of its weights."""
+    groups = weights.reshape(-1, LAYOUTS[WIDENED].group)
+    _, exponent = np.frexp(np.abs(groups).max(axis=1, keepdims=True))
+    with np.errstate(invalid="ignore"):
+        integers = np.ldexp(groups, 30 - exponent).astype(np.int32)
+    divisor = np.maximum(np.gcd.reduce(integers, axis=1, keepdims=True), 1)
+    scale = np.ldexp(divisor.astype(np.float32), exponent - 30)
+    scale[~np.isfinite(groups).all(axis=1)] = np.nan
+    parts = scale.view(np.uint8), (integers // divisor).astype(np.int8).view(np.uint8)
+    return np.concatenate(parts, axis=1).reshape(len(weights), -1)

@@ -1,0 +1,71 @@
+"""Writing GGUF files."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from jssm.formats import packing
+from jssm.formats.reader import Metadata, Tensor, Value
+from jssm.formats.sources import Source
+from jssm.kernels import Matrix
+from jssm.kernels.layouts import WIDENED
+
+
+def write_gguf(
+    path: Source, metadata: Metadata, tensors: Mapping[str, Tensor], contents: Callable[[str], np.ndarray]
+) -> None:
+    """Write one tensor at a time, as `contents(name)` gives its bytes. `path` changes only once all is written."""
+    target = Path(path).expanduser().resolve()
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        writer = gguf.GGUFWriter(Path(folder) / target.name, metadata.values["general.architecture"])
+        for key, value in metadata.values.items():
+            if key not in ("general.architecture", "general.alignment") and value != []:
+                writer.add_key_value(key, _encoded(value), *metadata.types.get(key, _types_of(value)))
+        for name, tensor in tensors.items():
+            kind = gguf.GGMLQuantizationType[tensor.type]
+            writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, kind)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+            for name in tensors:
+                writer.write_tensor_data(np.ascontiguousarray(contents(name)).view(np.uint8))
+        finally:
+            writer.close()
+        os.replace(Path(folder) / target.name, target)
+
+
+def _types_of(value: Any) -> tuple[Value, ...]:
+    """The types that llama.cpp expects of such a value."""
+    if isinstance(value, list):
+        return Value.ARRAY, Value.get_type(value[0])
+    return (Value.UINT32 if type(value) is int and value >= 0 else Value.get_type(value),)
+
+
+def _encoded(value: Any) -> Any:
+    if isinstance(value, list) and isinstance(value[0], str):
+        return [text.encode(errors="surrogateescape") for text in value]
+    return value
+
+
+def stored_type(weights: Any) -> str:
+    """The tensor type that holds these weights without loss."""
+    if not isinstance(weights, Matrix) or weights.layout == WIDENED:
+        return "F32"
+    floats = (name for name, dtype in packing.FLOATS.items() if dtype == weights.data.dtype)
+    return weights.layout or next(floats, "F32")
+
+
+def stored_bytes(weights: Any, tensor_type: str) -> np.ndarray:
+    """These weights as a tensor of `tensor_type`, rounded if that is not their own."""
+    if not isinstance(weights, Matrix):
+        return np.asarray(weights, np.float32)
+    own = weights.layout or {dtype: name for name, dtype in packing.FLOATS.items()}.get(weights.data.dtype)
+    if own == tensor_type:
+        return packing.unpack(tensor_type, np.asarray(weights.data), weights.shape[0])
+    return gguf.quantize(np.asarray(weights.to_array()), gguf.GGMLQuantizationType[tensor_type])

@@ -1,0 +1,1 @@
+"""Running a model: feeding it tokens, sampling, generating and scoring."""

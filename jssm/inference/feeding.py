@@ -1,0 +1,170 @@
+"""`step`, `prefill` and `forward`: pure functions of one sequence, as fast called from Python as under `jit`."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jssm.kernels import Cache
+from jssm.kernels.dispatch import state_kept
+from jssm.kernels.shapes import in_chunks, valid_count, zero_padding
+from jssm.model import Model, State, init_state
+
+CHUNK = 256
+"""Tokens that pass through the stack together. Memory does not grow with a prompt beyond this."""
+
+PIECES = (CHUNK, 32, 8)
+"""A call from Python runs as pieces of these sizes, so that a new length compiles nothing."""
+
+Tokens = Any  # integers, as an array or a list
+
+
+def step(model: Model, state: State, token: ArrayLike) -> tuple[State, Float[Array, " V"]]:
+    """Feed one token. Gives the logits of the next."""
+    token = _checked(model, state, token, None, ndim=0)
+    with _tuned_for_caller(state):
+        return _step(model, state, token)
+
+
+def prefill(
+    model: Model, state: State, tokens: Tokens, length: ArrayLike | None = None
+) -> tuple[State, Float[Array, " V"]]:
+    """Feed the first `length` tokens, or all. Gives the logits after the last of them, or zeros if none."""
+    tokens = _checked(model, state, tokens, length, ndim=1)
+    with _tuned_for_caller(state):
+        if _is_traced(state, tokens, length):
+            state, last = _last_hidden(model, state, tokens, valid_count(length, len(tokens)))
+        else:
+            last = np.zeros(model.embedding.shape[1], _dtype(state))
+            for piece, count in pieces(tokens[: _count(length, len(tokens))]):
+                previous, (state, last) = last, _last_hidden(model, state, piece, count)
+                jax.block_until_ready(previous)  # or the states of queued pieces pile up
+        return state, _logits(model, last)
+
+
+def forward(
+    model: Model, state: State, tokens: Tokens, length: ArrayLike | None = None
+) -> tuple[State, Float[Array, "T V"]]:
+    """Feed the first `length` tokens, or all. Gives the logits after each, and zeros for padding."""
+    tokens = _checked(model, state, tokens, length, ndim=1)
+    with _tuned_for_caller(state):
+        return _forward(model, state, tokens, valid_count(length, len(tokens)))
+
+
+def pieces(tokens: np.ndarray) -> Iterator[tuple[np.ndarray, np.int32]]:
+    """Cut tokens into pieces of the sizes in `PIECES`, each with its length. Only the last is padded."""
+    while len(tokens):
+        size = next((size for size in PIECES if 4 * len(tokens) > 3 * size), PIECES[-1])
+        piece, tokens = tokens[:size], tokens[size:]
+        yield np.pad(piece, (0, size - len(piece))), np.int32(len(piece))
+
+
+def _hidden(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array]:
+    _check_state(model, state)
+    return model.mix(state, model.embed(tokens, length, _dtype(state)), length)
+
+
+@jax.jit
+def _step(model: Model, state: State, token: Int[Array, ""]) -> tuple[State, Float[Array, " V"]]:
+    state, h = _hidden(model, state, token[None], jnp.int32(1))
+    return state, model.logits(h[0])
+
+
+def _over_chunks(body: Any, carry: Any, tokens: Int[Array, " T"], length: Array) -> tuple[Any, Any]:
+    """`lax.scan` of `body(carry, (tokens, length))` over chunks of even size."""
+    count = max(-(-len(tokens) // CHUNK), 1)
+    if count == 1 and len(tokens):
+        carry, y = body(carry, (tokens, length))
+        return carry, jax.tree.map(lambda y: y[None], y)
+    chunks = in_chunks(tokens, 8 * max(-(-len(tokens) // (8 * count)), 1))
+    starts = chunks.shape[1] * jnp.arange(len(chunks), dtype=jnp.int32)
+    with state_kept(False):  # a loop's state is its own
+        return lax.scan(body, carry, (chunks, jnp.clip(length - starts, 0, chunks.shape[1])))
+
+
+@jax.jit
+def _last_hidden(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array]:
+    def advance(carry: tuple[State, Array], chunk: tuple[Array, Array]) -> tuple[tuple[State, Array], None]:
+        (state, last), (tokens, count) = carry, chunk
+        state, h = _hidden(model, state, tokens, count)
+        return (state, jnp.where(count > 0, h[count - 1], last)), None
+
+    return _over_chunks(advance, (state, jnp.zeros(model.embedding.shape[1], _dtype(state))), tokens, length)[0]
+
+
+_logits = jax.jit(Model.logits)
+
+
+@jax.jit
+def _forward(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array]:
+    state, h = _over_chunks(lambda state, chunk: _hidden(model, state, *chunk), state, tokens, length)
+    return state, model.logits(zero_padding(lax.collapse(h, 0, 2)[: len(tokens)], length))
+
+
+def _dtype(state: State) -> Any:
+    return jax.tree.leaves(state)[0].dtype
+
+
+def _is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def _count(length: Any, steps: int) -> int:
+    if length is None:
+        return steps
+    if np.ndim(length) or not np.issubdtype(np.asarray(length).dtype, np.integer) or not 0 <= length <= steps:
+        raise ValueError(f"length must be an integer from 0 to {steps}, not {length}")
+    return int(length)
+
+
+def _tuned_for_caller(state: State) -> contextlib.AbstractContextManager[Any]:
+    """Outside `jit`, the caller still holds the state it passed. Under it, even a new array is traced."""
+    return state_kept(not (_is_traced(state) and _is_traced(lax.iota(jnp.int32, 1))))
+
+
+def _checked(model: Model, state: State, tokens: Tokens, length: Any, ndim: int) -> Any:
+    """Tokens as an array, after every check that can be made on what is not traced."""
+    traced = _is_traced(tokens)
+    tokens = jnp.asarray(tokens) if traced else np.asarray(tokens)
+    if tokens.size and not np.issubdtype(tokens.dtype, np.integer):
+        raise TypeError(f"token ids must be integers, not {tokens.dtype}")
+    if tokens.ndim != ndim:
+        raise ValueError(f"expected {('one token', 'one sequence')[ndim]}, not shape {tokens.shape}: batch with jax.vmap")
+    if not _is_traced(length):
+        count = _count(length, tokens.size)
+        if not traced:
+            check_token_ids(model, tokens.ravel()[:count])
+        cache = next((each for each in state if isinstance(each, Cache)), None)
+        if cache and cache.capacity and not _is_traced(cache) and np.max(cache.position) + count > cache.capacity:
+            raise ValueError(
+                f"{count} more tokens after {cache.position} exceed the attention cache's capacity of "
+                f"{cache.capacity}: give init_state a larger one"
+            )
+    return tokens.astype(np.int32)
+
+
+def check_token_ids(model: Model, tokens: np.ndarray) -> None:
+    unknown = tokens[(tokens < 0) | (tokens >= model.vocabulary_size)]
+    if unknown.size:
+        raise ValueError(f"token id {unknown[0]} is outside the vocabulary of {model.vocabulary_size}")
+
+
+def _check_state(model: Model, state: State) -> None:
+    cache = next((each for each in state if isinstance(each, Cache)), None)
+    capacity = cache.keys.shape[-2] if cache else None
+    expected = jax.eval_shape(functools.partial(init_state, capacity=capacity, dtype=_dtype(state)), model)
+    if jax.tree.structure(state) != jax.tree.structure(expected):
+        raise ValueError("this state was not made for this model: their layers differ")
+    for (path, found), needed in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True):
+        if (found.shape, found.dtype) != (needed.shape, needed.dtype):
+            hint = ": batch with jax.vmap" if found.shape[1:] == needed.shape else ""
+            raise ValueError(
+                f"state{jax.tree_util.keystr(path)} is {found.dtype}{list(found.shape)}, "
+                f"but this model needs {needed.dtype}{list(needed.shape)}{hint}"
+            )

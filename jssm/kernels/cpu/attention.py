@@ -1,0 +1,113 @@
+"""`kernels.attention.sliding_attention`, tuned.
+
+Queries that share a key head lie along the lanes, so the softmax needs no step across lanes and the cache
+is read as it is stored. Only filled slots are visited, a block at a time, with a running maximum.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jssm.kernels.cpu.ffi import Launch, Task, launch
+from jssm.kernels.cpu.host import ACCUMULATORS, LANES
+from jssm.kernels.cpu.simd import ending_in, exp, fma, full, load, load_column, maximum, scratch, shape
+from jssm.kernels.cpu.simd import store, where
+from jssm.kernels.dispatch import UncoveredError
+from jssm.kernels.shapes import in_chunks, zero_padding
+
+KEYS = 64  # in a block
+ROWS = ACCUMULATORS // 2
+
+
+def sliding_attention(weights: None, state: Any, inputs: Any, *, in_place: bool) -> Any:
+    (keys, values), (q, k, v, position, length) = state, inputs
+    (groups, slots, width), (steps, heads, _) = keys.shape, q.shape
+    if width % ROWS or q.size == 0:
+        raise UncoveredError
+    sharing = heads // groups
+    lanes = LANES if steps * sharing <= LANES else 2 * LANES
+    queries = jax.lax.collapse(q.reshape(steps, groups, sharing, width).swapaxes(1, 2), 0, 2)
+    queries = in_chunks(queries, lanes).transpose(2, 0, 3, 1)
+    query_steps = in_chunks(jnp.repeat(jnp.arange(steps, dtype=jnp.int32), sharing), lanes)
+    k, v, counts = k.swapaxes(0, 1), v.swapaxes(0, 1), jnp.stack([position, length])
+
+    how = Launch(groups * len(query_steps), 2 * q.size * (slots + steps), [queries])
+    (y,) = launch(_attend, how, queries, query_steps, keys, values, k, v, counts, width=width, lanes=lanes)
+    # Taking y as an operand orders the write after the read, so XLA need not copy the cache.
+    how = Launch(groups, 2 * k.size, [keys, values], {0: 0, 1: 1})
+    keys, values = launch(_write, how, keys, values, k, v, counts, y)
+
+    y = y.transpose(1, 3, 0, 2).reshape(-1, groups, width)[: steps * sharing]
+    y = y.reshape(steps, sharing, groups, width).swapaxes(1, 2).reshape(q.shape)
+    return (keys, values), zero_padding(y, length)
+
+
+def _attend(width: int, lanes: int) -> Task:
+    def task(index: int, buffers: Any) -> None:
+        queries, query_steps, cached_keys, cached_values, new_keys, new_values, counts, y = buffers
+        queries, y = ending_in(queries, width, lanes), ending_in(y, width, lanes)
+        tiles, slots = shape(queries)[1], shape(cached_keys)[1]
+        # Later queries see more keys, so early and late tiles alternate to even out the shares.
+        group, turn = index // tiles, index % tiles
+        tile = turn // 2 if turn % 2 == 0 else tiles - 1 - turn // 2
+        position, length = load(counts, 0), load(counts, 1)
+        steps, cursor = load(query_steps, (tile, 0), 1, lanes), position % slots
+        reach = length if tile == tiles - 1 else min(length, load(query_steps, (tile, lanes - 1)) + 1)
+
+        scores, top, total = scratch(KEYS, lanes), full(-1e30, 1, lanes), full(0, 1, lanes)
+        for d in range(0, width, ROWS):
+            store(y, (group, tile, d, 0), full(0, ROWS, lanes))
+        for cached in range(2):
+            keys = ending_in(cached_keys if cached else new_keys, width)
+            values = ending_in(cached_values if cached else new_values, width)
+            count = min(position, slots) if cached else reach
+            for first in range(0, count, KEYS):
+                block = min(KEYS, count - first)
+                for key in range(0, block, ROWS):
+                    sums = full(0, ROWS, lanes)
+                    for d in range(width):
+                        column = load(keys, (group, first + key, d), ROWS, 1, count)
+                        sums = fma(column, load(queries, (group, tile, d, 0), 1, lanes), sums)
+                    store(scores, (key, 0), sums)
+
+                old_top = top
+                for key in range(block):
+                    step = first + key
+                    if cached:
+                        step -= cursor if step < cursor else cursor + slots
+                    visible = (steps >= step) & (steps <= step + slots)
+                    score = where(visible, load(scores, (key, 0), 1, lanes), -math.inf)
+                    store(scores, (key, 0), score)
+                    top = maximum(top, score)
+                fade = exp(old_top - top)
+                total = total * fade
+                for key in range(block):
+                    share = exp(load(scores, (key, 0), 1, lanes) - top)
+                    store(scores, (key, 0), share)
+                    total = total + share
+
+                for d in range(0, width, ROWS):
+                    sums = load(y, (group, tile, d, 0), ROWS, lanes) * fade
+                    for key in range(block):
+                        column = load_column(values, (group, first + key, d), ROWS)
+                        sums = fma(column, load(scores, (key, 0), 1, lanes), sums)
+                    store(y, (group, tile, d, 0), sums)
+        for d in range(0, width, ROWS):
+            store(y, (group, tile, d, 0), load(y, (group, tile, d, 0), ROWS, lanes) * (1 / total))
+
+    return task
+
+
+def _write() -> Task:
+    def task(group: int, buffers: Any) -> None:
+        _, _, new_keys, new_values, counts, _, keys, values = buffers
+        (_, slots, width), position, length = shape(keys), load(counts, 0), load(counts, 1)
+        for step in range(max(length - slots, 0), length):
+            slot = (position + step) % slots
+            for d in range(0, width, ROWS):
+                store(keys, (group, slot, d), load(new_keys, (group, step, d), 1, ROWS))
+                store(values, (group, slot, d), load(new_values, (group, step, d), 1, ROWS))
+
+    return task

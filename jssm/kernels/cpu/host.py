@@ -1,0 +1,25 @@
+"""What the processor that Numba compiles for can do."""
+
+import os
+import platform
+
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+_flags = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
+
+ARM = platform.machine().lower() in ("aarch64", "arm64")
+SUPPORTED = os.name == "posix" and (ARM or platform.machine().lower() in ("x86_64", "amd64"))
+
+LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
+"""32-bit numbers in a vector register."""
+
+ACCUMULATORS = 16 if LANES == 16 or ARM else 8
+"""Half of the vector registers: enough sums in flight to hide a multiply's latency."""
+
+VNNI = "avx512vnni" in FEATURES if LANES == 16 else "avxvnni" in FEATURES
+CONVERTS_HALVES = ARM or "f16c" in FEATURES
+
+BYTE_DOT_BITS = 8 if VNNI else 7 if LANES > 4 or "dotprod" in FEATURES else 0
+"""The widest unsigned codes that the host multiplies by signed bytes without overflow."""

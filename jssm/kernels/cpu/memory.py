@@ -1,0 +1,70 @@
+"""Macros for C structures, seen as arrays of 64-bit words, and for memory that threads share."""
+
+from typing import Any
+
+from llvmlite import ir
+
+from jssm.kernels.cpu import host
+from jssm.kernels.cpu.macros import I32, I64, Tile, broadcast, builder, macro
+from jssm.kernels.cpu.simd import call, scratch
+
+
+def _int64(value: Any) -> ir.Value:
+    return broadcast(value, I64, 1, 1).rows[0]
+
+
+def _word(address: Any, index: Any) -> ir.Value:
+    return builder().inttoptr(_int64(address + 8 * index), I64.as_pointer())
+
+
+@macro
+def peek(address: Any, index: Any) -> Tile:
+    return Tile([builder().load(_word(address, index))])
+
+
+@macro
+def poke(address: Any, index: Any, value: Any) -> None:
+    builder().store(_int64(value), _word(address, index))
+
+
+@macro
+def structure(*words: Any) -> Tile:
+    """The address of these words, on the stack."""
+    address = Tile([builder().ptrtoint(scratch(2 * len(words)).start, I64)])
+    for index, word in enumerate(words):
+        poke(address, index, word)
+    return address
+
+
+@macro
+def invoke(function: Tile, *arguments: Any) -> Tile:
+    """Call the C function at an address."""
+    signature = ir.FunctionType(I64, [I64] * len(arguments))
+    target = builder().inttoptr(_int64(function), signature.as_pointer())
+    return Tile([builder().call(target, [_int64(argument) for argument in arguments])])
+
+
+@macro
+def symbol(name: str) -> Tile:
+    """An address given to `llvmlite.binding.add_symbol`. Unlike a constant, it is right in cached code."""
+    module = builder().module
+    return Tile([builder().ptrtoint(module.globals.get(name) or ir.GlobalVariable(module, I64, name), I64)])
+
+
+@macro
+def atomic_peek(address: Any, index: Any) -> Tile:
+    return Tile([builder().load_atomic(_word(address, index), "seq_cst", 8)])
+
+
+@macro
+def atomic(operation: str, address: Any, index: Any, value: Any) -> Tile:
+    """ "add" or "xchg", giving the old word."""
+    return Tile([builder().atomic_rmw(operation, _word(address, index), _int64(value), "seq_cst")])
+
+
+@macro
+def relax(spins: Tile) -> None:
+    """Wait a moment. Now and then, let another thread have the core: it may be the one we wait for."""
+    builder().asm(ir.FunctionType(ir.VoidType(), []), "isb" if host.ARM else "pause", "", [], True)
+    with builder().if_then((spins % 64 >= 63).rows[0]):
+        call("sched_yield", I32)

@@ -1,0 +1,77 @@
+"""Sharing a kernel's tasks between the calling thread and helpers borrowed from XLA's thread pool.
+
+Waking a thread takes longer than most kernels of a decode step, so a helper lingers after a job, watching a
+board for the next. The caller never waits for a helper to arrive: it takes whatever tasks are left, so a
+busy pool costs only time. One job runs at once, and other callers help with it until their turn.
+"""
+
+from numba.extending import register_jitable
+
+from jssm.kernels.cpu.memory import atomic, atomic_peek, invoke, peek, poke, relax
+
+MAX_THREADS = 256
+LINGER = 20_000  # spins: some tenths of a millisecond
+
+# The board's words. Those that different threads write lie two cache lines apart.
+LINE = 16
+EPOCH, TASK, FRAME, SEATS = range(4)  # the epoch is odd while a job is open
+OWNED, INSIDE, AWAKE, SHARES = (LINE * i for i in range(1, 5))
+BOARD_WORDS = SHARES + LINE * MAX_THREADS  # a share is its next task and its end
+
+
+@register_jitable
+def _work(board: int, seat: int) -> None:
+    """Do one's own share in order, which keeps the prefetchers ahead, then what others have left."""
+    task, frame, seats = peek(board, TASK), peek(board, FRAME), peek(board, SEATS)
+    for i in range(seats):
+        share = SHARES + LINE * ((seat + i) % seats)
+        end = peek(board, share + 1)
+        while atomic_peek(board, share) < end:
+            index = atomic("add", board, share, 1)
+            if index < end:
+                invoke(task, frame, index)
+
+
+@register_jitable
+def _join(board: int, done: int) -> int:
+    """Help with the open job, unless its epoch is `done`. Gives the last epoch helped with."""
+    epoch = atomic_peek(board, EPOCH)
+    if epoch == done or epoch % 2 == 0:
+        return done
+    seat = atomic("add", board, INSIDE, 1) + 1
+    if atomic_peek(board, EPOCH) == epoch:  # its owner now waits for us before it reuses the board
+        _work(board, seat)
+    atomic("add", board, INSIDE, -1)
+    return epoch
+
+
+def linger(board: int) -> int:
+    """A helper's life. Whoever starts one adds it to AWAKE."""
+    done = spins = 0
+    while spins < LINGER:
+        epoch = _join(board, done)
+        spins, done = spins + 1 if epoch == done else 0, epoch
+        relax(spins)
+    return atomic("add", board, AWAKE, -1)
+
+
+@register_jitable
+def run(board: int, task: int, frame: int, tasks: int, seats: int) -> None:
+    """Call task(frame, i) for each i below `tasks`, and return when all have."""
+    done = spins = 0
+    while atomic_peek(board, OWNED) or atomic("xchg", board, OWNED, 1):
+        done, spins = _join(board, done), spins + 1
+        relax(spins)
+    poke(board, TASK, task)
+    poke(board, FRAME, frame)
+    poke(board, SEATS, seats)
+    for seat in range(seats):
+        poke(board, SHARES + LINE * seat, tasks * seat // seats)
+        poke(board, SHARES + LINE * seat + 1, tasks * (seat + 1) // seats)
+    atomic("add", board, EPOCH, 1)
+    _work(board, 0)
+    atomic("add", board, EPOCH, 1)
+    while atomic_peek(board, INSIDE):
+        spins += 1
+        relax(spins)
+    atomic("xchg", board, OWNED, 0)

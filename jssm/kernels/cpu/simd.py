@@ -1,0 +1,283 @@
+"""The vector operations that kernels are written in: portable LLVM, with the host's dot instructions."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from jssm.kernels.cpu import host
+from jssm.kernels.cpu.macros import F32, I8, I16, I32, I64, Ref, Tile, broadcast, builder, elementwise
+from jssm.kernels.cpu.macros import lanes_of, macro
+
+Index = Any  # an integer for each axis, known at compile time or not
+
+ROUNDER = 1.5 * 2**23
+"""Adding this to a float32 rounds it to an integer, which lands in its low bits."""
+
+
+def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
+    """Call an LLVM intrinsic or a C function."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder().call(cgutils.get_or_insert_function(builder().module, signature, name), arguments)
+
+
+def shuffle(x: ir.Value, lanes: Any, y: ir.Value | None = None) -> ir.Value:
+    """Pick lanes of x, or of x followed by y."""
+    return builder().shuffle_vector(x, y or x, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def _join(vectors: list[ir.Value]) -> ir.Value:
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(x, range(2 * x.type.count), y) for x, y in pairs]
+    return vectors[0]
+
+
+@macro
+def shape(ref: Ref) -> tuple[Any, ...]:
+    return ref.shape
+
+
+@macro
+def ending_in(ref: Ref, *sizes: int) -> Ref:
+    """Tell the compiler the sizes of the last axes, so that their strides become constants."""
+    return Ref(ref.element, ref.start, (*ref.shape[: -len(sizes)], *sizes))
+
+
+@macro
+def scratch(*sizes: int) -> Ref:
+    """Uninitialised float32 memory on the stack."""
+    start = cgutils.alloca_once(builder(), F32, math.prod(sizes))
+    start.align = 64
+    return Ref(F32, builder().bitcast(start, ir.PointerType()), sizes)
+
+
+@macro
+def load(ref: Ref, index: Index, rows: int = 1, lanes: int = 1, end: Any = None) -> Tile:
+    """A tile of the last two axes. Rows from `end` on repeat the one before it."""
+    return load_as(ref.element, ref, index, rows, lanes, end)
+
+
+def load_as(element: ir.Type, ref: Ref, index: Index, rows: int, lanes: int, end: Any = None) -> Tile:
+    pointers = _row_pointers(ref, index, rows, end)
+    return Tile([builder().load(pointer, typ=lanes_of(element, lanes), align=1) for pointer in pointers])
+
+
+def _row_pointers(ref: Ref, index: Index, rows: int, end: Any = None) -> list[ir.Value]:
+    if rows == 1:
+        return [ref.pointer(index)]
+    *outer, first, lane = index
+    each = [first + i if end is None else minimum(first + i, end - 1) for i in range(rows)]
+    return [ref.pointer((*outer, row, lane)) for row in each]
+
+
+@macro
+def load_column(ref: Ref, index: tuple[Any, ...], rows: int) -> Tile:
+    """Neighbours along the last axis, one in each row."""
+    return Tile([load(ref, (*index[:-1], index[-1] + i)).rows[0] for i in range(rows)])
+
+
+@macro
+def load_transposed(ref: Ref, row: Any, rows: int, lanes: int) -> Tile:
+    """`lanes` rows of a matrix with `rows` columns, each column as a row."""
+    flat = load(ref, (row, 0), 1, rows * lanes).rows[0]
+    return Tile([shuffle(flat, range(i, rows * lanes, rows)) for i in range(rows)])
+
+
+@macro
+def store(ref: Ref, index: Index, tile: Tile) -> None:
+    pointers = _row_pointers(ref, index, len(tile.rows))
+    for row, pointer in zip(tile.astype(ref.element).rows, pointers, strict=True):
+        builder().store(row, pointer, align=1)
+
+
+@macro
+def prefetch(ref: Ref, index: Index, ahead: int, size: int) -> None:
+    """Ask for `size` bytes that lie `ahead` bytes past an element. They need not exist."""
+    start = ref.pointer(index)
+    for offset in range(ahead, ahead + size, 64):
+        line = builder().gep(start, [I64(offset)], source_etype=I8)
+        call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+
+@macro
+def full(value: Any, rows: int, lanes: int) -> Tile:
+    return broadcast(value, F32, rows, lanes)
+
+
+@macro
+def to_float(x: Tile) -> Tile:
+    return x.astype(F32)
+
+
+def zero_extend(x: Tile) -> Tile:
+    return Tile([builder().zext(row, lanes_of(I32, x.lanes)) for row in x.rows])
+
+
+def from_float16(bits: Tile) -> Tile:
+    if host.CONVERTS_HALVES:
+        halves = [builder().bitcast(row, lanes_of(ir.HalfType(), bits.lanes)) for row in bits.rows]
+        return Tile([builder().fpext(row, lanes_of(F32, bits.lanes)) for row in halves])
+    bits = zero_extend(bits)
+    magnitude = bits & 0x7FFF
+    normal = (magnitude << 13) + where(magnitude < 0x7C00, broadcast(112 << 23, I32, 1, 1), 224 << 23)
+    subnormal = (to_float(magnitude) * 2.0**-24).view(I32)
+    return (where(magnitude < 0x400, subnormal, normal) | (bits & 0x8000) << 16).view(F32)
+
+
+def from_bfloat16(bits: Tile) -> Tile:
+    return (zero_extend(bits) << 16).view(F32)
+
+
+@macro
+def fma(x: Any, y: Any, z: Any) -> Tile:
+    """x y + z."""
+
+    def emit(*operands: ir.Value) -> ir.Value:
+        lanes = getattr(operands[0].type, "count", None)
+        return call(f"llvm.fmuladd.{f'v{lanes}' if lanes else ''}f32", operands[0].type, *operands)
+
+    return elementwise(emit, x, y, z)
+
+
+@macro
+def where(condition: Tile, x: Any, y: Any) -> Tile:
+    element = next(each.element for each in (x, y) if isinstance(each, Tile))
+    tiles = [each for each in (condition, x, y) if isinstance(each, Tile)]
+    size = max(len(tile.rows) for tile in tiles), max(tile.lanes for tile in tiles)
+    operands = broadcast(condition, condition.element, *size), *(broadcast(v, element, *size) for v in (x, y))
+    return Tile(list(map(builder().select, *(operand.rows for operand in operands))))
+
+
+@macro
+def maximum(x: Any, y: Any) -> Tile:
+    """The larger; a NaN in x stays."""
+    return where(x < y, y, x) if isinstance(y, Tile) else where(x < y, broadcast(y, x.element, 1, 1), x)
+
+
+def minimum(x: Any, y: Any) -> Tile:
+    return where(x > y, y, x)
+
+
+@macro
+def magnitude_bits(x: Tile) -> Tile:
+    """Integers in the order of |x|, with NaN above all."""
+    return x.view(I32) & 0x7FFFFFFF
+
+
+def _fold(x: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
+    """Reduce each row, giving one row with a lane for each. Rows fold in pairs, so that no lane idles."""
+    rows, width = x.rows, x.lanes
+    while width > 1:
+        pairs = list(zip(rows[::2], rows[1::2], strict=True)) if len(rows) > 1 else [(rows[0], None)]
+        count = rows[0].type.count * min(len(rows), 2)
+        low = [i for i in range(count) if i % width < width // 2]
+        halves = ([shuffle(x, [i + skip for i in low], y) for x, y in pairs] for skip in (0, width // 2))
+        rows, width = combine(*map(Tile, halves)).rows, width // 2
+    return Tile([_join(rows) if len(x.rows) > 1 else builder().extract_element(rows[0], I32(0))])
+
+
+@macro
+def sum_lanes(x: Tile) -> Tile:
+    return _fold(x, lambda x, y: x + y)
+
+
+@macro
+def max_lanes(x: Tile) -> Tile:
+    return _fold(x, maximum)
+
+
+@macro
+def sum_rows(x: Tile) -> Tile:
+    return functools.reduce(lambda x, y: x + y, (Tile([row]) for row in x.rows))
+
+
+@macro
+def sqrt(x: Tile) -> Tile:
+    return Tile([call("llvm.sqrt.f32", F32, *x.astype(F32).rows)])
+
+
+@macro
+def exp(x: Tile) -> Tile:
+    """Within 2e-7 near zero, exactly 1 at zero, and exactly 0 below -88."""
+    power = minimum(maximum(x * math.log2(math.e), -127), 128)
+    rounded = power + (ROUNDER + 127)
+    fraction = power - (rounded - (ROUNDER + 127))
+    series: Any = 0.00132647272  # a minimax fit to 2^fraction
+    for coefficient in (0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1):
+        series = fma(series, fraction, coefficient)
+    return series * (rounded.view(I32) << 23).view(F32)
+
+
+@macro
+def softplus(x: Tile) -> Tile:
+    """max(x, 0) + log(1 + e), with e = exp(-|x|) and log(1 + e) = 2 atanh(e / (2 + e))."""
+    e = exp(0 - magnitude_bits(x).view(F32))
+    ratio = e / (e + 2)
+    series: Any = 2 / 13
+    for odd in (11, 9, 7, 5, 3, 1):
+        series = fma(series, ratio * ratio, 2 / odd)
+    return fma(series, ratio, maximum(x, 0))
+
+
+@macro
+def silu(x: Tile) -> Tile:
+    return x / (exp(0 - x) + 1)
+
+
+def _by_register(emit: Callable[..., ir.Value], *operands: Tile) -> Tile:
+    """`elementwise` for an instruction that takes exactly one register."""
+
+    def emit_row(*rows: ir.Value) -> ir.Value:
+        parts = [range(first, first + host.LANES) for first in range(0, rows[0].type.count, host.LANES)]
+        return _join([emit(*(shuffle(row, part) for row in rows)) for part in parts])
+
+    return elementwise(emit_row, *operands)
+
+
+def _as(element: ir.IntType, words: ir.Value) -> ir.Value:
+    return Tile([words]).view(element).rows[0]
+
+
+def _accumulate(total: ir.Value, addend: ir.Value) -> ir.Value:
+    # The empty assembly keeps LLVM from regrouping a chain of sums, which would spill every product.
+    result = builder().add(total, addend)
+    signature = ir.FunctionType(result.type, [result.type])
+    return builder().asm(signature, "", "=w,0" if host.ARM else "=v,0", [result], side_effect=False)
+
+
+def _multiply_pairs(x: ir.Value, y: ir.Value) -> ir.Value:
+    words = lanes_of(I32, host.LANES)
+    if host.LANES > 4:
+        return call("llvm.x86." + ("avx512.pmaddw.d.512" if host.LANES == 16 else "avx2.pmadd.wd"), words, x, y)
+    (products,) = (Tile([x]).astype(I32) * Tile([y]).astype(I32)).rows
+    return builder().add(*(shuffle(products, range(first, 2 * host.LANES, 2)) for first in (0, 1)))
+
+
+def dot_pairs(total: Tile, x: Tile, y: Tile) -> Tile:
+    """total + x0 y0 + x1 y1 in each lane, whose words hold two int16."""
+
+    def emit(total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
+        if host.VNNI:
+            return call(f"llvm.x86.avx512.vpdpwssd.{32 * host.LANES}", total.type, total, x, y)
+        return _accumulate(total, _multiply_pairs(_as(I16, x), _as(I16, y)))
+
+    return _by_register(emit, total, x, y)
+
+
+def dot_quads(total: Tile, x: Tile, y: Tile) -> Tile:
+    """total + x0 y0 + ... + x3 y3, for unsigned bytes x of at most BYTE_DOT_BITS and signed bytes y."""
+
+    def emit(total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
+        if host.VNNI:
+            return call(f"llvm.x86.avx512.vpdpbusd.{32 * host.LANES}", total.type, total, x, y)
+        if host.ARM:
+            return call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, _as(I8, x), _as(I8, y))
+        name = "llvm.x86." + ("avx512.pmaddubs.w.512" if host.LANES == 16 else "avx2.pmadd.ub.sw")
+        pairs = call(name, lanes_of(I16, 2 * host.LANES), _as(I8, x), _as(I8, y))
+        return _accumulate(total, _multiply_pairs(pairs, pairs.type([1] * 2 * host.LANES)))
+
+    return _by_register(emit, total, x, y)

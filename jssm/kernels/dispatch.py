@@ -1,0 +1,173 @@
+"""One JAX primitive that runs a kernel's tuned form where there is one, and its definition elsewhere.
+
+The choice is made when a program is lowered, so a trace is the same for every platform. Derivatives
+always come from the definition.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
+
+_plain = jax.make_user_context(os.environ.get("JSSM_PLAIN", "0") != "0")
+_state_kept = jax.make_user_context(False)
+
+
+def plain(enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Within this context every kernel runs its `jax.numpy` definition. `JSSM_PLAIN=1` does the same."""
+    return _plain(enabled)
+
+
+def state_kept(kept: bool) -> contextlib.AbstractContextManager[Any]:
+    """A hint: if the caller keeps the old state, updating it in place would cost a copy."""
+    return _state_kept(kept)
+
+
+class UncoveredError(Exception):
+    """Raised by a tuned form for a case that it leaves to the definition."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """`definition(weights, state, inputs, **options) -> (state, y)` and its tuned forms.
+
+    A tuned form takes the same arguments and `in_place`. It is named, not imported, so that only a
+    program lowered for its platform loads it. A kernel whose state is None takes one input array with
+    any leading axes.
+    """
+
+    definition: Callable[..., Any]
+    cpu: str
+
+    def __call__(self, weights: Any, state: Any, inputs: Any, **options: Any) -> Any:
+        if _plain.value:
+            return self.definition(weights, state, inputs, **options)
+        operands, tree = jax.tree.flatten((weights, state, inputs))
+        operands = [jnp.asarray(operand) for operand in operands]
+        call = _Call(self, tree, tuple(options.items()), in_place=not _state_kept.value)
+        results = _results(call, tuple(jax.typeof(operand) for operand in operands))
+        return jax.tree.unflatten(jax.tree.structure(results), _kernel_p.bind(*operands, call=call))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """Everything static about one use of a kernel."""
+
+    kernel: Kernel
+    tree: PyTreeDef
+    options: tuple[tuple[str, Any], ...]
+    in_place: bool
+    batched: tuple[bool, ...] = ()  # which operands lead with the batch axis, if there is one
+
+    def __repr__(self) -> str:
+        return self.kernel.definition.__name__
+
+    def run(self, form: Callable[..., Any], *operands: jax.Array) -> Any:
+        def one(*operands: jax.Array) -> Any:
+            return form(*self.tree.unflatten(operands), **dict(self.options))
+
+        if self.batched:
+            return jax.vmap(one, tuple(0 if batched else None for batched in self.batched))(*operands)
+        return one(*operands)
+
+    def definition(self, *operands: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(self.run(self.kernel.definition, *operands))
+
+    def on_cpu(self, *operands: jax.Array) -> list[jax.Array]:
+        form = functools.partial(pkgutil.resolve_name(self.kernel.cpu), in_place=self.in_place)
+        try:
+            return jax.tree.leaves(self.run(form, *operands))
+        except UncoveredError:
+            return self.definition(*operands)
+
+
+@functools.lru_cache(maxsize=1024)
+def _results(call: _Call, operands: tuple[Any, ...]) -> Any:
+    """The definition's result shapes. Tracing it also runs its checks, before any raw pointer is used."""
+    return jax.eval_shape(functools.partial(call.run, call.kernel.definition), *operands)
+
+
+def _abstract_eval(*operands: Any, call: _Call) -> list[Any]:
+    return [jax.typeof(result) for result in jax.tree.leaves(_results(call, operands))]
+
+
+@functools.partial(jax.jit, static_argnames="call")
+def _compiled(*operands: jax.Array, call: _Call) -> list[jax.Array]:
+    return _kernel_p.bind(*operands, call=call)
+
+
+def _run_eagerly(*operands: jax.Array, call: _Call) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return _compiled(*operands, call=dataclasses.replace(call, in_place=False))
+
+
+def _lower(context: Any, *operands: Any, call: _Call) -> Any:
+    return mlir.lower_fun(call.definition)(context, *operands)
+
+
+def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
+    # XLA cannot partition a foreign call, and would gather every operand for it.
+    axes = context.module_context.axis_context
+    one_device = isinstance(axes, mlir.ShardingContext) and axes.num_devices == 1
+    return mlir.lower_fun(call.on_cpu if one_device else call.definition)(context, *operands)
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: _Call) -> tuple[Any, Any]:
+    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+
+    @jax.checkpoint  # so that a backward pass keeps the operands, not dequantized weights or all states
+    def definition(*moved: jax.Array) -> list[jax.Array]:
+        replaced = dict(zip(moving, moved, strict=True))
+        return call.definition(*(replaced.get(i, primal) for i, primal in enumerate(primals)))
+
+    _, result_tangents = jax.jvp(definition, [primals[i] for i in moving], [tangents[i] for i in moving])
+    return _kernel_p.bind(*primals, call=call), result_tangents
+
+
+def _batch(mapped: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: _Call) -> Any:
+    weight_count, state_count, _ = (child.num_leaves for child in call.tree.children())
+    if all(axis is None for axis in axes):
+        results = _kernel_p.bind(*operands, call=call)
+        return results, [None] * len(results)
+    if state_count == 0 and all(axis is None for axis in axes[:weight_count]):
+        # Sequences that share their weights become more rows of one input: the weights are read once.
+        row_axis = 1 if call.batched else 0
+        x = batching.bdim_at_front(operands[-1], axes[-1], mapped.size).swapaxes(0, row_axis)
+        return _kernel_p.bind(*operands[:-1], x, call=call), [row_axis]
+
+    # Otherwise the new axis joins the call's one batch axis. Only weights may stay off it.
+    inner = call.batched or (False,) * len(operands)
+    batched = tuple(i >= weight_count or inner[i] or axis is not None for i, axis in enumerate(axes))
+    outer = [
+        batching.bdim_at_front(operand, axis, mapped.size) if wanted else operand
+        for operand, axis, wanted in zip(operands, axes, batched, strict=True)
+    ]
+    sizes = outer[-1].shape[: 2 if call.batched else 1]
+
+    def join(operand: jax.Array, had_axis: bool) -> jax.Array:
+        if call.batched and not had_axis:
+            operand = jnp.broadcast_to(operand[:, None], sizes + operand.shape[1:])
+        return jax.lax.collapse(operand, 0, len(sizes))
+
+    joined = [join(x, had) if wanted else x for x, had, wanted in zip(outer, inner, batched, strict=True)]
+    results = _kernel_p.bind(*joined, call=dataclasses.replace(call, batched=batched))
+    return [result.reshape(sizes + result.shape[1:]) for result in results], [0] * len(results)
+
+
+_kernel_p = Primitive("jssm_kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_impl(_run_eagerly)
+_kernel_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_kernel_p, _lower)
+mlir.register_lowering(_kernel_p, _lower_for_cpu, platform="cpu")
+ad.primitive_jvps[_kernel_p] = _jvp
+batching.fancy_primitive_batchers[_kernel_p] = _batch

@@ -1,0 +1,145 @@
+"""Where the numbers lie in a block of each quantized type. Every reader of quantized weights uses this table.
+
+All types are one formula, in which a group is 16 or 32 neighbouring weights of a row:
+
+    weight = scale * subscale[group] * code + offset * suboffset[group]
+"""
+
+import dataclasses
+import functools
+from typing import Literal
+
+PANEL = 32
+"""Rows are kept in panels of this many, interleaved so that one vector load reads a word of each row."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Plane:
+    """Some of the bits of each of a list of integers."""
+
+    bits: int
+    positions: tuple[int, ...]  # in bits from the start of the block, one for each integer
+
+
+@dataclasses.dataclass(frozen=True)
+class Integers:
+    """Each is its bits from all planes, lowest first, less `zero`."""
+
+    planes: tuple[Plane, ...]
+    zero: int = 0
+    twos_complement: bool = False  # flip the top bit before taking off `zero`
+
+    @property
+    def bits(self) -> int:
+        return sum(plane.bits for plane in self.planes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Float:
+    byte: int
+    size: Literal[2, 4] = 2
+    negated: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    group: int
+    codes: Integers
+    scale: Float
+    subscales: Integers | None = None
+    offset: Float | None = None
+    suboffsets: Integers | None = None
+
+    @property
+    def weights(self) -> int:
+        """Weights in a block."""
+        return len(self.codes.planes[0].positions)
+
+    @functools.cached_property
+    def size(self) -> int:
+        """Bytes in a block."""
+        integers = [each for each in (self.codes, self.subscales, self.suboffsets) if each]
+        bits = sum(plane.bits * len(plane.positions) for each in integers for plane in each.planes)
+        return bits // 8 + sum(number.size for number in (self.scale, self.offset) if number)
+
+    @functools.cached_property
+    def words(self) -> tuple[range, ...]:
+        """A block's bytes, cut into the units that a panel interleaves: a float, or four other bytes."""
+        floats = {number.byte: number.size for number in (self.scale, self.offset) if number}
+        words, start = [], 0
+        while start < self.size:
+            words.append(range(start, start + floats.get(start, 4)))
+            start = words[-1].stop
+        return tuple(words)
+
+
+def _runs(byte: int, bits: int, run: int, count: int, first: int = 0) -> Plane:
+    """GGUF's usual packing: fill the lowest bits of `run` bytes, then their next bits, then the next run."""
+    per_run = run * 8 // bits
+    return Plane(
+        bits,
+        tuple(
+            8 * (byte + i // per_run * run + i % run) + i % per_run // run * bits
+            for i in range(first, first + count)
+        ),
+    )
+
+
+def _int8(byte: int, count: int) -> Integers:
+    return Integers((_runs(byte, 8, count, count),), zero=128, twos_complement=True)
+
+
+def _six_bits(low: list[tuple[int, int]], high: list[tuple[int, int]]) -> Integers:
+    """Eight numbers, from the (byte, bit) at which each plane of each half of them starts."""
+
+    def plane(bits: int, halves: list[tuple[int, int]]) -> Plane:
+        return Plane(bits, tuple(8 * (byte + i) + bit for byte, bit in halves for i in range(4)))
+
+    return Integers((plane(4, low), plane(2, high)))
+
+
+def _q4_k_family(*planes: Plane) -> Layout:
+    return Layout(
+        32,
+        Integers(planes),
+        scale=Float(0),
+        subscales=_six_bits(low=[(4, 0), (12, 0)], high=[(4, 4), (4, 6)]),
+        offset=Float(2, negated=True),
+        suboffsets=_six_bits(low=[(8, 0), (12, 4)], high=[(8, 4), (8, 6)]),
+    )
+
+
+WIDENED = "widened"
+"""The layout that takes, without loss, the types that look their codes up in tables."""
+
+LAYOUTS: dict[str, Layout] = {
+    "Q8_0": Layout(32, _int8(2, 32), Float(0)),
+    "Q4_0": Layout(32, Integers((_runs(2, 4, 16, 32),), zero=8), Float(0)),
+    "Q4_1": Layout(32, Integers((_runs(4, 4, 16, 32),)), Float(0), offset=Float(2)),
+    "Q5_0": Layout(32, Integers((_runs(6, 4, 16, 32), _runs(2, 1, 1, 32)), zero=16), Float(0)),
+    "Q5_1": Layout(32, Integers((_runs(8, 4, 16, 32), _runs(4, 1, 1, 32))), Float(0), offset=Float(2)),
+    "Q2_K": Layout(
+        16,
+        Integers((_runs(16, 2, 32, 256),)),
+        scale=Float(80),
+        subscales=Integers((_runs(0, 4, 16, 16),)),
+        offset=Float(82, negated=True),
+        suboffsets=Integers((_runs(0, 4, 16, 16, first=16),)),
+    ),
+    "Q3_K": Layout(
+        16,
+        Integers((_runs(32, 2, 32, 256), _runs(0, 1, 32, 256)), zero=4),
+        scale=Float(108),
+        subscales=Integers((_runs(96, 4, 8, 16), _runs(104, 2, 4, 16)), zero=32),
+    ),
+    "Q4_K": _q4_k_family(_runs(16, 4, 32, 256)),
+    "Q5_K": _q4_k_family(_runs(48, 4, 32, 256), _runs(16, 1, 32, 256)),
+    "Q6_K": Layout(
+        16,
+        Integers((_runs(0, 4, 64, 256), _runs(128, 2, 32, 256)), zero=32),
+        scale=Float(208),
+        subscales=_int8(192, 16),
+    ),
+    "TQ2_0": Layout(32, Integers((_runs(0, 2, 32, 256),), zero=1), Float(64)),
+    WIDENED: Layout(16, _int8(4, 16), Float(0, size=4)),
+}

@@ -1,0 +1,109 @@
+"""A weight matrix in its stored type, and the product with it."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, UInt8
+
+from jssm.kernels import layouts
+from jssm.kernels.dispatch import Kernel
+from jssm.kernels.layouts import LAYOUTS, PANEL, Layout
+from jssm.kernels.shapes import pad_to_multiple, require_shape
+from jssm.pytree import pytree, static
+
+
+@pytree
+class Matrix:
+    """A (rows, columns) matrix, kept in panels of `PANEL` rows, the last one padded with zeros.
+
+    Floats are a differentiable (panels, columns, PANEL) array of their own dtype. Quantized blocks are
+    (panels, blocks, PANEL * block bytes) bytes, with the words of a panel's rows interleaved.
+    """
+
+    data: Array
+    shape: tuple[int, int] = static()
+    layout: str | None = static(default=None)  # a key of LAYOUTS, or None for floats
+    activation_bits: int = static(default=16)  # how finely a tuned quantized product may round its input
+
+    @classmethod
+    def from_array(cls, array: Float[Array, "rows columns"]) -> "Matrix":
+        rows, columns = array.shape
+        panels = pad_to_multiple(jnp.asarray(array), 0, PANEL).reshape(-1, PANEL, columns)
+        return cls(panels.swapaxes(1, 2), (rows, columns))
+
+    def to_array(self, dtype: Any = jnp.float32) -> Float[Array, "rows columns"]:
+        return self.take(jnp.arange(self.shape[0]), dtype)
+
+    def take(self, rows: Int[Array, " T"], dtype: Any = jnp.float32) -> Float[Array, "T columns"]:
+        """Dequantize some rows, which must exist."""
+        panel, row = jnp.divmod(rows, PANEL)
+        if self.layout is None:
+            return self.data[panel, :, row].astype(dtype)
+        layout = LAYOUTS[self.layout]
+        blocks = self.data[panel[:, None], :, jnp.asarray(_byte_order(layout))[row]]
+        return _dequantize(layout, blocks, dtype).swapaxes(1, 2).reshape(len(rows), self.shape[1])
+
+    def __matmul__(self, x: Float[Array, "*T columns"]) -> Float[Array, "*T rows"]:
+        """The product with each vector along the last axis of `x`."""
+        return _kernel(self, None, x)[1]
+
+    def panels(self, dtype: Any) -> Float[Array, "panels columns PANEL"]:
+        if self.layout is None:
+            return self.data.astype(dtype)
+        layout = LAYOUTS[self.layout]
+        blocks = self.data[:, :, _byte_order(layout).T].reshape(-1, layout.size, PANEL)
+        return _dequantize(layout, blocks, dtype).reshape(len(self.data), self.shape[1], PANEL)
+
+    def with_activation_bits(self, bits: int) -> "Matrix":
+        return dataclasses.replace(self, activation_bits=bits)
+
+
+def data_shape(shape: tuple[int, ...], layout: str | None) -> tuple[int, int, int]:
+    """The shape of `Matrix.data`."""
+    rows, columns = shape
+    weights, size = (LAYOUTS[layout].weights, LAYOUTS[layout].size) if layout else (1, 1)
+    return -(-rows // PANEL), columns // weights, PANEL * size
+
+
+@functools.cache
+def _byte_order(layout: Layout) -> Int[np.ndarray, "PANEL bytes"]:
+    """Where a panel keeps each byte of each row's block."""
+    rows = np.arange(PANEL, dtype=np.int32)[:, None]
+    words = [PANEL * word.start + rows * len(word) + np.arange(len(word)) for word in layout.words]
+    return np.concatenate(words, axis=1, dtype=np.int32)
+
+
+def _dequantize(layout: Layout, blocks: UInt8[Array, "a bytes b"], dtype: Any) -> Float[Array, "a weights b"]:
+    def integers(spec: layouts.Integers) -> Array:
+        value, filled = jnp.uint8(128 if spec.twos_complement else 0), 0
+        for plane in spec.planes:
+            byte, bit = np.divmod(np.array(plane.positions, np.int32), 8)
+            value ^= (blocks[:, byte] >> bit.astype(np.uint8)[None, :, None] & 2**plane.bits - 1) << filled
+            filled += plane.bits
+        return value.astype(dtype) - spec.zero
+
+    def per_weight(number: layouts.Float, factors: layouts.Integers | None) -> Array:
+        raw = blocks[:, number.byte : number.byte + number.size].swapaxes(1, 2)
+        value = lax.bitcast_convert_type(raw, f"float{8 * number.size}").astype(dtype)[:, None]
+        value = -value if number.negated else value
+        return jnp.repeat(value * integers(factors), layout.group, axis=1) if factors else value
+
+    weights = per_weight(layout.scale, layout.subscales) * integers(layout.codes)
+    return weights + per_weight(layout.offset, layout.suboffsets) if layout.offset else weights
+
+
+def product(matrix: Matrix, state: None, x: Float[Array, "*T columns"]) -> tuple[None, Float[Array, "*T rows"]]:
+    """y = W x, in the precision of x."""
+    rows, columns = matrix.shape
+    require_shape("the matrix's data", matrix.data, data_shape(matrix.shape, matrix.layout))
+    require_shape("x", x, (*x.shape[:-1], columns))
+    y = jnp.einsum("pkr,...k->...pr", matrix.panels(x.dtype), x, precision=lax.Precision.HIGHEST)
+    return state, lax.collapse(y, -2)[..., :rows]
+
+
+_kernel = Kernel(product, cpu="jssm.kernels.cpu.product:product")

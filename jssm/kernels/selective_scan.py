@@ -1,0 +1,125 @@
+"""The selective scan of both Mamba generations. T tokens, H heads, P head width, N state size, G groups."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from jssm.kernels.dispatch import Kernel
+from jssm.kernels.shapes import in_chunks, require_axes, require_shape, valid_count, zero_padding
+
+CHUNK = 32
+"""Tokens that the matrix form takes at once."""
+
+State = Float[Array, "H P N"]
+Inputs = tuple[Array, Array, Array, Array]
+
+_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def scan_step(a: Array, state: State, inputs: Inputs) -> tuple[State, Float[Array, "H P"]]:
+    """One token of `scan`: x (H, P), dt (H,), b and c (G, N)."""
+    x, dt, b, c = (jnp.asarray(each)[None] for each in inputs)
+    state, y = scan(a, state, (x, dt, b, c))
+    return state, y[0]
+
+
+def scan(
+    a: Float[Array, " H"] | Float[Array, "H N"],
+    state: State,
+    inputs: Inputs,
+    length: ArrayLike | None = None,
+    *,
+    dt_bias: Float[Array, " H"] | None = None,
+    skip: Float[Array, " H"] | None = None,
+    gate: Float[Array, "T H P"] | None = None,
+) -> tuple[State, Float[Array, "T H P"]]:
+    """Run the recurrence over inputs x (T, H, P), dt (T, H), b and c (T, G, N). With g = h // (H / G):
+
+        delta[h]   = softplus(dt[h] + dt_bias[h])
+        S[h, p, n] = exp(delta[h] a[h, n]) S[h, p, n] + delta[h] x[h, p] b[g, n]
+        y[h, p]    = (sum_n S[h, p, n] c[g, n] + skip[h] x[h, p]) silu(gate[h, p])
+
+    Arithmetic is float32, or float64 for a float64 state. Tokens from `length` on leave the state alone
+    and give zeros.
+    """
+    dtype = jnp.promote_types(jnp.result_type(state), jnp.float32)
+    zeros = jnp.zeros(jnp.shape(state)[:1], dtype)
+    weights = (a, zeros if dt_bias is None else dt_bias, zeros if skip is None else skip)
+    weights, state, streams = jax.tree.map(lambda x: jnp.asarray(x, dtype), (weights, state, (*inputs, gate)))
+    return _kernel(weights, state, (*streams, valid_count(length, len(streams[0]))))
+
+
+def softplus(x: Array) -> Array:
+    return jnp.where(x > 20, x, jax.nn.softplus(x))
+
+
+def selective_scan(
+    weights: tuple[Array, Array, Array],
+    state: State,
+    inputs: tuple[Array, Array, Array, Array, Array | None, Int[Array, ""]],
+) -> tuple[State, Float[Array, "T H P"]]:
+    (a, dt_bias, skip), (x, dt, b, c, gate, length) = weights, inputs
+    heads, width, size = require_axes("the state", state, "HPN")
+    steps, groups, _ = require_axes("b", b, "TGN")
+    if groups == 0 or heads % groups:
+        raise ValueError(f"{groups} groups do not divide {heads} heads")
+    require_shape("a", a, (heads,), (heads, size))
+    require_shape("dt_bias", dt_bias, (heads,))
+    require_shape("skip", skip, (heads,))
+    require_shape("x", x, (steps, heads, width))
+    require_shape("dt", dt, (steps, heads))
+    require_shape("b", b, (steps, groups, size))
+    require_shape("c", c, (steps, groups, size))
+
+    # A padding token has delta = 0: it neither decays the state nor adds to it.
+    x, dt, b, c = (zero_padding(each, length) for each in (x, dt, b, c))
+    delta = zero_padding(softplus(dt + dt_bias[None]), length)
+    if a.ndim == 1 and steps > 1:
+        chunks = tuple(in_chunks(each, min(steps, CHUNK)) for each in (x, delta, b, c))
+        state, y = lax.scan(functools.partial(_advance_chunk, a), state, chunks)
+        y = lax.collapse(y, 0, 2)[:steps]
+    else:
+        state, y = lax.scan(functools.partial(_advance, a), state, (x, delta, b, c))
+
+    y += skip[None, :, None] * x
+    if gate is not None:
+        require_shape("gate", gate, x.shape)
+        y *= jax.nn.silu(zero_padding(gate, length))
+    return state, y
+
+
+def _advance(a: Array, state: State, token: tuple[Array, ...]) -> tuple[State, Float[Array, "H P"]]:
+    """The recurrence as written."""
+    x, delta, b, c = token
+    b, c = (jnp.repeat(each, len(x) // len(each), axis=0)[:, None] for each in (b, c))
+    decay = jnp.exp(delta[:, None, None] * a.reshape(len(x), 1, -1))
+    state = decay * state + (delta[:, None] * x)[:, :, None] * b
+    return state, jnp.sum(state * c, axis=-1)
+
+
+def _advance_chunk(a: Array, state: State, chunk: tuple[Array, ...]) -> tuple[State, Float[Array, "T H P"]]:
+    """The same recurrence as matrix products, which one decay for each head allows."""
+    x, delta, b, c = chunk
+    steps, heads, width = x.shape
+    by_group = (b.shape[1], heads // b.shape[1])
+    log_decay = (delta * a[None]).T.reshape(*by_group, steps)
+    drive = (delta[:, :, None] * x).reshape(steps, *by_group, width)
+    start = state.reshape(*by_group, width, -1)
+
+    # Each span j+1..i is summed on its own: a difference of running sums would lose the small terms.
+    spans = jnp.cumsum(jnp.tril(jnp.repeat(log_decay[..., None], steps, axis=-1), -1), axis=-2)
+    between = jnp.tril(jnp.exp(spans))
+    since_start = jnp.exp(jnp.cumsum(log_decay, axis=-1))
+
+    mixing = between * _einsum("ign,jgn->gij", c, b)[:, None]
+    y = _einsum("ghij,jghp->ighp", mixing, drive)
+    y += _einsum("ghpn,ign,ghi->ighp", start, c, since_start)
+    end = since_start[..., -1, None, None] * start
+    end += _einsum("ghj,jghp,jgn->ghpn", between[..., -1, :], drive, b)
+    return end.reshape(state.shape), y.reshape(x.shape)
+
+
+_kernel = Kernel(selective_scan, cpu="jssm.kernels.cpu.selective_scan:selective_scan")

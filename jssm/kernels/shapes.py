@@ -1,0 +1,44 @@
+"""Checking, padding and masking, as all kernels do them."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Int
+
+
+def require_shape(name: str, array: Array, *shapes: tuple[int, ...]) -> None:
+    if array.shape not in shapes:
+        raise ValueError(f"{name} has shape {array.shape}, but needs {' or '.join(map(str, shapes))}")
+
+
+def require_axes(name: str, array: Array, axes: str) -> tuple[int, ...]:
+    """The shape of `array`, which must have one axis for each letter of `axes`."""
+    if array.ndim != len(axes):
+        raise ValueError(f"{name} has shape {array.shape}, but needs ({', '.join(axes)})")
+    return array.shape
+
+
+def pad_to_multiple(array: Array, axis: int, multiple: int) -> Array:
+    """Append zeros along `axis`."""
+    widths = [(0, 0)] * array.ndim
+    widths[axis] = (0, -array.shape[axis] % multiple)
+    return jnp.pad(array, widths) if widths[axis][1] else array
+
+
+def in_chunks(array: Array, size: int) -> Array:
+    """(T, ...) as (chunks, size, ...), padded with zeros."""
+    return pad_to_multiple(array, 0, size).reshape(-(-len(array) // size), size, *array.shape[1:])
+
+
+def valid_count(length: ArrayLike | None, steps: int) -> Int[Array, ""]:
+    """How many of `steps` tokens are not padding."""
+    if length is None:
+        return jnp.int32(steps)
+    length = jnp.asarray(length)
+    if length.shape or not jnp.issubdtype(length.dtype, jnp.integer):
+        raise TypeError(f"length must be one integer, not {length.dtype}{list(length.shape)}")
+    return jnp.clip(length.astype(jnp.int32), 0, steps)
+
+
+def zero_padding(array: Array, length: Int[Array, ""]) -> Array:
+    """Zero everything from step `length` on, whatever it held."""
+    valid = jnp.arange(len(array), dtype=jnp.int32) < length
+    return jnp.where(jnp.expand_dims(valid, range(1, array.ndim)), array, 0)

@@ -1,0 +1,40 @@
+"""What the layers have in common."""
+
+from typing import Any, Protocol
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jssm.kernels import rms_norm
+from jssm.pytree import pytree, static
+
+Stream = Float[Array, "T d"]
+Length = Int[Array, ""]
+
+
+class Mixer(Protocol):
+    def init_state(self, capacity: int | None, dtype: Any) -> Any: ...
+
+    def __call__(self, state: Any, u: Stream, length: Length) -> tuple[Any, Stream]: ...
+
+
+@pytree
+class Norm:
+    """An RMS norm over the last axis. A weight of two axes has a row for each head or group."""
+
+    weight: Array | None
+    eps: float = static()
+
+    def __call__(self, x: Array) -> Array:
+        return rms_norm(jnp.ones(x.shape[-1]) if self.weight is None else self.weight, x, self.eps)
+
+
+@pytree
+class RecurrentState:
+    conv: Float[Array, "K-1 C"]
+    scan: Float[Array, "H P N"]
+
+    @classmethod
+    def zeros(cls, taps: Float[Array, "C K"], scan_shape: tuple[int, int, int], dtype: Any) -> "RecurrentState":
+        channels, width = taps.shape
+        return cls(jnp.zeros((width - 1, channels), dtype), jnp.zeros(scan_shape, dtype))

@@ -1,0 +1,81 @@
+"""The layer stack, from token ids to logits."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jssm.kernels import Matrix
+from jssm.kernels.shapes import zero_padding
+from jssm.layers.base import Length, Mixer, Norm, Stream
+from jssm.pytree import pytree, static
+
+State = tuple[Any, ...]
+"""One entry for each block: a `RecurrentState`, a `Cache`, or None."""
+
+
+@pytree
+class Block:
+    """h + post_norm(mixer(norm(h)))."""
+
+    norm: Norm
+    mixer: Mixer
+    post_norm: Norm | None = None
+
+    @jax.jit  # so that like blocks are traced and lowered once
+    def __call__(self, state: Any, h: Stream, length: Length) -> tuple[Any, Stream]:
+        with jax.named_scope(type(self.mixer).__name__):
+            state, y = self.mixer(state, self.norm(h), length)
+            return state, h + (self.post_norm(y) if self.post_norm else y)
+
+
+@pytree
+class Model:
+    embedding: Matrix  # (V, d)
+    blocks: tuple[Block, ...]
+    norm: Norm
+    head: Matrix | None  # (V, d); None if it is the embedding
+    origin: Hashable = static(default=None)  # what `save` needs beyond the weights
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.embedding.shape[0]
+
+    def embed(self, tokens: Int[Array, " T"], length: Length, dtype: Any) -> Stream:
+        """An id outside the vocabulary gives NaN. Padding may hold anything."""
+        tokens = zero_padding(tokens, length)
+        known = (tokens >= 0) & (tokens < self.vocabulary_size)
+        return jnp.where(known[:, None], self.embedding.take(jnp.where(known, tokens, 0), dtype), jnp.nan)
+
+    def mix(self, state: State, h: Stream, length: Length) -> tuple[State, Stream]:
+        new_state = []
+        for block, block_state in zip(self.blocks, state, strict=True):
+            block_state, h = block(block_state, h, length)
+            new_state.append(block_state)
+        return tuple(new_state), h
+
+    def logits(self, h: Float[Array, "*T d"]) -> Float[Array, "*T V"]:
+        return (self.head or self.embedding) @ self.norm(h)
+
+
+def init_state(
+    model: Model, batch: int | None = None, capacity: int | None = None, dtype: Any = jnp.float32
+) -> State:
+    """The state before any token, with a leading `batch` axis if asked, for `jax.vmap`.
+
+    `capacity` is how many tokens the attention caches take: 4,096 by default. A cache as large as the
+    model's sliding window, which is then the default, takes any number. `dtype` sets the precision of all
+    arithmetic on this state: float32, or float64 with `jax_enable_x64`.
+    """
+    for name, size in (("batch", batch), ("capacity", capacity)):
+        if size is not None and size < 1:
+            raise ValueError(f"{name} must be at least 1, not {size}")
+    if jnp.dtype(dtype) not in (jnp.float32, jax.dtypes.canonicalize_dtype(jnp.float64)):
+        raise ValueError(f"the state must be float32, or float64 with jax_enable_x64, not {jnp.dtype(dtype)}")
+
+    def one() -> State:
+        return tuple(block.mixer.init_state(capacity, dtype) for block in model.blocks)
+
+    return one() if batch is None else jax.vmap(one, axis_size=batch)()
