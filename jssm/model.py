@@ -1,6 +1,5 @@
 """The layer stack, from token ids to logits."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -37,7 +36,7 @@ class Model:
     blocks: tuple[Block, ...]
     norm: Norm
     head: Matrix | None  # (V, d); None if it is the embedding
-    origin: Hashable = static(default=None)  # what `save` needs beyond the weights
+    origin: Any = static(default=None)  # what `save` needs beyond the weights
 
     @property
     def vocabulary_size(self) -> int:

@@ -7,6 +7,12 @@ from jssm.formats.checkpoint import Checkpoint
 from jssm.layers.base import Mixer, Norm
 from jssm.model import Block, Model
 
+ATTENTION_KEYS = (
+    *("attention.key_length", "attention.value_length", "attention.sliding_window"),
+    *("rope.dimension_count", "rope.freq_base"),
+)
+"""Harmless in a file without attention layers."""
+
 
 @dataclasses.dataclass(frozen=True)
 class ScanSizes:
@@ -48,7 +54,7 @@ def pure_model(file: Checkpoint, mixer: Callable[[Checkpoint, str], Mixer]) -> M
     """A stack of one kind of mixer, with no attention or feed-forward layer."""
     for key in ("feed_forward_length", "attention.head_count", "attention.head_count_kv"):
         file.require(key, not any(file.per_layer(key, 0)), f"0 in {file.architecture}")
-    file.ignore("attention.key_length", "attention.value_length", "rope.dimension_count", "rope.freq_base")
+    file.ignore(*ATTENTION_KEYS)
     blocks = (Block(norm(file, at + "attn_norm.weight", width(file)), mixer(file, at)) for at in layers(file))
     return model(file, blocks)
 

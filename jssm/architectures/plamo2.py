@@ -16,7 +16,7 @@ def build(file: Checkpoint) -> Model:
     width, window, heads = parts.width(file), _window(file), file.per_layer("attention.head_count")
     key_heads, hidden = file.per_layer("attention.head_count_kv"), file.per_layer("feed_forward_length")
     file.require("feed_forward_length", all(hidden), "at least 1")
-    file.ignore("attention.key_length", "attention.value_length", "rope.dimension_count", "rope.freq_base")
+    file.ignore(*parts.ATTENTION_KEYS)
 
     blocks = []
     for i, layer in enumerate(parts.layers(file)):

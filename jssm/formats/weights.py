@@ -1,8 +1,7 @@
 """Reading tensors into the slots of a model."""
 
 import concurrent.futures
-import dataclasses
-import math
+import functools
 import mmap
 import os
 from typing import Any
@@ -13,7 +12,7 @@ import numpy as np
 from jssm.errors import ModelError
 from jssm.formats import packing
 from jssm.formats.checkpoint import Slot
-from jssm.formats.reader import Header, Tensor
+from jssm.formats.reader import Header
 from jssm.kernels import Matrix
 from jssm.kernels.layouts import PANEL
 from jssm.kernels.matrix import data_shape
@@ -32,36 +31,38 @@ def slot_of(leaf: Slot | Matrix) -> Slot:
     return leaf.data if isinstance(leaf, Matrix) else leaf  # type: ignore[return-value]
 
 
+def abstract_weights(header: Header, skeleton: Any) -> Any:
+    """Fill every slot with the shape and dtype that it will have."""
+
+    def fill(leaf: Slot | Matrix) -> Any:
+        if not isinstance(leaf, Matrix):
+            return jax.ShapeDtypeStruct(leaf.shape, np.float32)
+        dtype = packing.FLOATS.get(header.tensors[slot_of(leaf).name].type, np.uint8)
+        return jax.tree.map(lambda _: jax.ShapeDtypeStruct(data_shape(leaf.shape, leaf.layout), dtype), leaf)
+
+    return jax.tree.map(fill, skeleton, is_leaf=is_tensor)
+
+
 def read_weights(header: Header, skeleton: Any) -> Any:
     """Fill every slot. The file is read, not mapped, so that its pages do not count twice."""
-    leaves, tree = jax.tree.flatten(skeleton, is_tensor)
-    tensors = [header.tensors[slot_of(leaf).name] for leaf in leaves]
-    arrays = _allocate([_array_type(leaf, tensor) for leaf, tensor in zip(leaves, tensors, strict=True)])
+    array_types, tree = jax.tree.flatten(abstract_weights(header, skeleton))
+    arrays = allocate(array_types)
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        list(threads.map(lambda *job: _read(header, *job), leaves, tensors, arrays))
-    filled = [
-        dataclasses.replace(leaf, data=array) if isinstance(leaf, Matrix) else array
-        for leaf, array in zip(leaves, jax.device_put(arrays, may_alias=True), strict=True)
-    ]
-    return tree.unflatten(filled)
+        list(threads.map(functools.partial(_read, header), jax.tree.leaves(skeleton, is_tensor), arrays))
+    return tree.unflatten(jax.device_put(arrays, may_alias=True))
 
 
-def _array_type(leaf: Slot | Matrix, tensor: Tensor) -> tuple[tuple[int, ...], np.dtype]:
-    if isinstance(leaf, Matrix):
-        return data_shape(leaf.shape, leaf.layout), packing.FLOATS.get(tensor.type, np.dtype(np.uint8))
-    return leaf.shape, np.dtype(np.float32)
-
-
-def _allocate(types: list[tuple[tuple[int, ...], np.dtype]]) -> list[np.ndarray]:
+def allocate(types: list[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
     """Arrays in one allocation, which is large enough for NumPy to ask for huge pages."""
-    sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in types]
+    sizes = [each.size * each.dtype.itemsize for each in types]
     starts = np.cumsum([0] + [size + -size % ALIGNMENT for size in sizes])
     memory = np.empty(starts[-1] + mmap.PAGESIZE, np.uint8)
     memory = memory[-memory.ctypes.data % mmap.PAGESIZE :]
-    return [np.ndarray(shape, dtype, memory, start) for (shape, dtype), start in zip(types, starts, strict=False)]
+    return [np.ndarray(each.shape, each.dtype, memory, start) for each, start in zip(types, starts, strict=False)]
 
 
-def _read(header: Header, leaf: Slot | Matrix, tensor: Tensor, array: np.ndarray) -> None:
+def _read(header: Header, leaf: Slot | Matrix, array: np.ndarray) -> None:
+    tensor = header.tensors[slot_of(leaf).name]
     with header.path.open("rb") as file:
         file.seek(tensor.offset)
 

@@ -128,35 +128,36 @@ def _tuned_for_caller(state: State) -> contextlib.AbstractContextManager[Any]:
     return state_kept(not (_is_traced(state) and _is_traced(lax.iota(jnp.int32, 1))))
 
 
-def _checked(model: Model, state: State, tokens: Tokens, length: Any, ndim: int) -> Any:
-    """Tokens as an array, after every check that can be made on what is not traced."""
+def checked_tokens(model: Model, tokens: Tokens, ndim: int, length: Any = None) -> Any:
+    """Tokens as an int32 array, after every check that can be made on what is not traced."""
     traced = _is_traced(tokens)
     tokens = jnp.asarray(tokens) if traced else np.asarray(tokens)
     if tokens.size and not np.issubdtype(tokens.dtype, np.integer):
         raise TypeError(f"token ids must be integers, not {tokens.dtype}")
     if tokens.ndim != ndim:
         raise ValueError(f"expected {('one token', 'one sequence')[ndim]}, not shape {tokens.shape}: batch with jax.vmap")
-    if not _is_traced(length):
-        count = _count(length, tokens.size)
-        if not traced:
-            check_token_ids(model, tokens.ravel()[:count])
-        cache = next((each for each in state if isinstance(each, Cache)), None)
-        if cache and cache.capacity and not _is_traced(cache) and np.max(cache.position) + count > cache.capacity:
-            raise ValueError(
-                f"{count} more tokens after {cache.position} exceed the attention cache's capacity of "
-                f"{cache.capacity}: give init_state a larger one"
-            )
+    if not traced and not _is_traced(length):
+        fed = tokens.ravel()[: _count(length, tokens.size)]
+        if (unknown := fed[(fed < 0) | (fed >= model.vocabulary_size)]).size:
+            raise ValueError(f"token id {unknown[0]} is outside the vocabulary of {model.vocabulary_size}")
     return tokens.astype(np.int32)
 
 
-def check_token_ids(model: Model, tokens: np.ndarray) -> None:
-    unknown = tokens[(tokens < 0) | (tokens >= model.vocabulary_size)]
-    if unknown.size:
-        raise ValueError(f"token id {unknown[0]} is outside the vocabulary of {model.vocabulary_size}")
+def _checked(model: Model, state: State, tokens: Tokens, length: Any, ndim: int) -> Any:
+    tokens, cache = checked_tokens(model, tokens, ndim, length), _first_cache(state)
+    if cache and cache.capacity and not _is_traced(cache, length):
+        total = np.max(np.asarray(cache.position)) + _count(length, tokens.size)
+        if total > cache.capacity:
+            raise ValueError(f"{total} tokens exceed the state's capacity of {cache.capacity}: give init_state more")
+    return tokens
+
+
+def _first_cache(state: State) -> Cache | None:
+    return next((each for each in state if isinstance(each, Cache)), None)
 
 
 def _check_state(model: Model, state: State) -> None:
-    cache = next((each for each in state if isinstance(each, Cache)), None)
+    cache = _first_cache(state)
     capacity = cache.keys.shape[-2] if cache else None
     expected = jax.eval_shape(functools.partial(init_state, capacity=capacity, dtype=_dtype(state)), model)
     if jax.tree.structure(state) != jax.tree.structure(expected):

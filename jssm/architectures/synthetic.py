@@ -1,0 +1,79 @@
+"""Files with random weights, for benchmarks and as the start of training."""
+
+import itertools
+import math
+import re
+import string
+import zlib
+
+import gguf
+import numpy as np
+
+from jssm.architectures import fitting_type, outline
+from jssm.formats.checkpoint import Checkpoint
+from jssm.formats.configs import Config
+from jssm.formats.reader import Metadata, Tensor
+from jssm.formats.sources import Source
+from jssm.formats.writer import write_gguf
+from jssm.kernels import Matrix
+from jssm.text.byte_pairs import ALPHABET
+
+
+class _Blueprint(Checkpoint):
+    """A file that has whatever tensor it is asked for."""
+
+    def __init__(self, metadata: Metadata, omit: list[str], matrix_type: str) -> None:
+        self.invented: dict[str, Tensor] = {}
+        super().__init__(metadata, self.invented)
+        self._omit, self._matrix_type = omit, matrix_type
+
+    def has(self, name: str) -> bool:
+        return re.sub(r"^blk\.\d+\.|\.weight$", "", name) not in self._omit
+
+    def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        self.invented.setdefault(name, Tensor("F32", shape))
+        return super()._tensor(name, shape)
+
+    def matrix(self, name: str, rows: int, columns: int, *, sensitive: bool = False) -> Matrix:
+        self.invented[name] = Tensor(fitting_type(self._matrix_type, columns), (rows, columns))
+        return super().matrix(name, rows, columns)
+
+
+def write_random(
+    path: Source, config: Config, matrix_type: str = "F32", merges: list[str] | None = None, seed: int = 0
+) -> None:
+    """A model of this shape, initialised as Mamba is for training. `merges` define its vocabulary."""
+    vocabulary = byte_pair_keys(merges or _filler_merges(config.vocabulary_size))
+    blueprint = _Blueprint(config.metadata().updated(vocabulary), config.omit, matrix_type)
+    outline(blueprint)
+
+    def contents(name: str) -> np.ndarray:
+        tensor, random = blueprint.invented[name], np.random.default_rng([seed, zlib.crc32(name.encode())])
+        weights = _initial(name, tensor.shape, random).astype(np.float32)
+        return gguf.quantize(weights, gguf.GGMLQuantizationType[tensor.type])
+
+    write_gguf(path, blueprint.metadata, blueprint.invented, contents)
+
+
+def byte_pair_keys(merges: list[str]) -> dict[str, object]:
+    """The keys of a vocabulary with an end token, every byte, and a token for each merge."""
+    tokens = ["<|endoftext|>", *ALPHABET.values(), *(merge.replace(" ", "") for merge in merges)]
+    types = [gguf.TokenType.CONTROL.value] + [gguf.TokenType.NORMAL.value] * (len(tokens) - 1)
+    keys = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": types, "merges": merges}
+    keys |= {"bos_token_id": 0, "eos_token_id": 0, "add_bos_token": False}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+
+
+def _filler_merges(vocabulary_size: int) -> list[str]:
+    words = (word for size in itertools.count(2) for word in itertools.product(string.ascii_lowercase, repeat=size))
+    return [f"{''.join(word[:-1])} {word[-1]}" for word in itertools.islice(words, vocabulary_size - 257)]
+
+
+def _initial(name: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
+    if "norm" in name or name.endswith("ssm_d"):
+        return random.uniform(0.9, 1.1, shape)
+    if name.endswith("ssm_a"):
+        return -random.uniform(1, 16, shape)
+    if name.endswith("ssm_dt.bias"):
+        return np.log(np.expm1(np.exp(random.uniform(math.log(1e-3), math.log(1e-1), shape))))
+    return (random.random(shape, np.float32) - 0.5) * math.sqrt(12 / shape[-1])

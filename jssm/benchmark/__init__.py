@@ -1,0 +1,1 @@
+"""Timing jssm beside llama.cpp, and beside what the memory can deliver."""

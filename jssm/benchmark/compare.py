@@ -1,0 +1,103 @@
+"""Both sides in turn, round after round, so that a busy machine slows them alike."""
+
+import concurrent.futures
+import dataclasses
+import importlib.util
+import itertools
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import jax
+
+from jssm.architectures.synthetic import write_random
+from jssm.benchmark import bandwidth, ours, peer
+from jssm.benchmark.workloads import Workload
+from jssm.cache import cache_folder
+from jssm.formats.configs import configs
+from jssm.inference.engine import Engine
+
+SETTLE_SECONDS = 0.05  # lets the other side's threads stop spinning
+WITHOUT_PEER = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
+"""Types that the gguf package can write."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """Medians over the rounds."""
+
+    workload: str
+    tokens_per_second: float
+    peer_tokens_per_second: float | None
+    operations_per_second: float
+    bandwidth: float | None  # bytes per second; measured for one-sequence decode
+    bandwidth_share: float | None
+
+    @property
+    def ratio(self) -> float | None:
+        return self.peer_tokens_per_second and self.tokens_per_second / self.peer_tokens_per_second
+
+
+def has_peer() -> bool:
+    return importlib.util.find_spec("llama_cpp") is not None
+
+
+def thread_count() -> int:
+    """XLA uses every core that the process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _peer_process() -> concurrent.futures.Executor:
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def random_file(shape: str, file_type: str) -> Path:
+    """A file of a shape in `configs/`, made once and kept in the cache folder."""
+    if shape not in configs():
+        raise ValueError(f"there is no shape {shape!r}: choose from {', '.join(configs())}")
+    path = cache_folder("benchmark") / f"{shape}-{file_type}.gguf"
+    if path.exists():
+        return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if has_peer() and file_type not in ("F32", "F16"):  # for the mix of types that real files have
+        with _peer_process() as process, tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            process.submit(peer.quantize, str(random_file(shape, "F16")), f"{folder}/part", file_type).result()
+            os.replace(f"{folder}/part", path)
+    elif file_type in WITHOUT_PEER:
+        write_random(path, configs()[shape], file_type)
+    else:
+        raise ValueError(f"only llama.cpp can write {file_type}: install llama-cpp-python")
+    return path
+
+
+def compare(
+    path: Path, workloads: Mapping[str, Workload], rounds: int, activation_bits: int = 16, with_peer: bool = True
+) -> Iterator[Result]:
+    # llama.cpp knows no sliding window, so neither side has one.
+    engine = Engine(path, activation_bits=activation_bits, sliding_window=0)
+    token_bytes = ours.bytes_read_per_token(engine.model)
+    with _peer_process() as process:
+        for name, work in workloads.items():
+            sides = {"ours": ours.runs(engine, work)}
+            if with_peer:
+                arguments = str(path), work, thread_count()
+                sides["peer"] = (process.submit(peer.seconds, *each).result() for each in itertools.repeat(arguments))
+            if work.sequences == 1 < work.calls and jax.default_backend() == "cpu":
+                sides["memory"] = bandwidth.runs(token_bytes)
+            medians = _in_turn(sides, rounds)
+            speed, memory = work.tokens / medians["ours"], medians.get("memory")
+            operations = ours.operations_per_token(engine.model, with_head=work.all_logits or work.length == 1)
+            peer_speed = work.tokens / medians["peer"] if with_peer else None
+            yield Result(name, speed, peer_speed, speed * operations, memory, memory and speed * token_bytes / memory)
+
+
+def _in_turn(sides: Mapping[str, Iterator[float]], rounds: int) -> dict[str, float]:
+    figures: dict[str, list[float]] = {name: [] for name in sides}
+    for _, name in itertools.product(range(1 + rounds), sides):
+        time.sleep(SETTLE_SECONDS)
+        figures[name].append(next(sides[name]))
+    return {name: statistics.median(each[1:]) for name, each in figures.items()}

@@ -1,0 +1,75 @@
+"""jssm's side of each workload."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jssm.benchmark.workloads import Workload
+from jssm.inference.engine import Engine
+from jssm.inference.feeding import forward, prefill, step
+from jssm.kernels import Matrix
+from jssm.model import Model, State, init_state
+
+
+@functools.partial(jax.jit, static_argnames="calls", donate_argnames="state")
+def _decode(model: Model, state: State, tokens: jax.Array, calls: int) -> Any:
+    def advance(state: State, token: jax.Array) -> tuple[State, jax.Array]:
+        state, logits = step(model, state, token)
+        return state, jnp.argmax(logits).astype(token.dtype)
+
+    advance_all = jax.vmap(advance) if tokens.ndim else advance
+    return lax.fori_loop(0, calls, lambda _, carry: advance_all(*carry), (state, tokens))
+
+
+def _job(engine: Engine, work: Workload) -> Callable[[State], Any]:
+    model = engine.model
+
+    def from_python(state: State) -> None:
+        token = np.int64(1)
+        for _ in range(work.calls):
+            state, logits = step(model, state, token)
+            token = np.asarray(logits).argmax()
+
+    def by_engine(_: State) -> None:
+        (completion,) = engine.generate([[1]], work.calls)
+        if completion.stopped == "end":
+            raise ValueError("the model ended its text early, so Engine cannot be timed on it")
+
+    if work.calls == 1:
+        return lambda state: (forward if work.all_logits else prefill)(model, state, np.arange(work.length) % 256)
+    if work.through == "jit":
+        return lambda state: _decode(model, state, np.arange(work.sequences, dtype=np.int32).squeeze(), work.calls)
+    return from_python if work.through == "python" else by_engine
+
+
+def runs(engine: Engine, work: Workload) -> Iterator[float]:
+    """The seconds of one run after another. The first includes compiling."""
+    start = init_state(engine.model, work.sequences if work.sequences > 1 else None, work.capacity)
+    if work.context:
+        start, _ = prefill(engine.model, start, np.arange(work.context) % 256)
+    job = _job(engine, work)
+    while True:
+        state = jax.block_until_ready(jax.tree.map(jnp.copy, start))
+        started = time.perf_counter()
+        result = jax.block_until_ready(job(state))
+        yield time.perf_counter() - started
+        del result
+
+
+def bytes_read_per_token(model: Model) -> int:
+    """By one sequence as it decodes: the weights it multiplies by, and its recurrent state."""
+    read = model.blocks, model.head or model.embedding, init_state(model, capacity=1)
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(read))
+
+
+def operations_per_token(model: Model, with_head: bool) -> int:
+    """Multiplies and adds in the products with weights. The scan and attention are not counted."""
+    used = model.blocks, (model.head or model.embedding) if with_head else None
+    leaves = jax.tree.leaves(used, lambda node: isinstance(node, Matrix))
+    return sum(2 * leaf.shape[0] * leaf.shape[1] for leaf in leaves if isinstance(leaf, Matrix))

@@ -1,0 +1,94 @@
+"""Choosing the next token, as a pure function of a key."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jssm.kernels.shapes import in_chunks
+from jssm.pytree import pytree
+
+SHORTLIST = 64
+"""A cut that falls among this many likeliest tokens is found without searching the vocabulary."""
+
+
+@pytree
+class Sampling:
+    """Applied in this order. Each is a leaf, so changing one compiles nothing, and `vmap` can vary them."""
+
+    repetition_penalty: float = 1.0  # divides a seen token's logit if positive, and multiplies it if not
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 0  # keep the k likeliest; 0 keeps all
+    top_p: float = 1.0  # keep the fewest likeliest whose share of what remains reaches p
+    min_p: float = 0.0  # keep those at least this likely relative to the likeliest
+
+    def checked(self) -> "Sampling":
+        """These settings in fixed types, or an error that names the one out of range."""
+        limits = {
+            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "above 0"),
+            "temperature": (0 <= self.temperature < math.inf, "0 or more"),
+            "top_k": (isinstance(self.top_k, numbers.Integral) and self.top_k >= 0, "an integer, 0 or more"),
+            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
+        }
+        for name, (holds, needed) in limits.items():
+            if not holds:
+                raise ValueError(f"{name} must be {needed}, not {getattr(self, name)}")
+        return dataclasses.replace(jax.tree.map(float, self), top_k=min(int(self.top_k), 2**31 - 1))
+
+
+def sample(
+    settings: Sampling, key: PRNGKeyArray, logits: Float[Array, " V"], seen: Bool[Array, " V"] | None = None
+) -> Int[Array, ""]:
+    """Draw a token. `seen` marks those that the repetition penalty applies to."""
+    if seen is not None:
+        penalty = settings.repetition_penalty
+        logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
+    return lax.cond(
+        settings.temperature > 1e-30,
+        lambda: _draw(key, odds(settings, logits)),
+        lambda: jnp.argmax(logits).astype(jnp.int32),
+    )
+
+
+def odds(settings: Sampling, logits: Float[Array, " V"]) -> Float[Array, " V"]:
+    """Each token's probability over the likeliest one's, or 0 if it is cut. Ties are kept or cut together."""
+    weights = jnp.exp((logits - logits.max()) / settings.temperature).astype(jnp.float32)
+
+    def cut(weights: Array) -> Array:
+        shortlist = lax.top_k(weights, min(SHORTLIST, len(weights)))[0]
+        weights = _keep_likeliest(weights, shortlist, jnp.ones_like, jnp.float32(settings.top_k))
+        share = jnp.where(settings.top_p < 1, settings.top_p * weights.sum(), 0)
+        return _keep_likeliest(weights, shortlist, lambda weights: weights, share)
+
+    weights = lax.cond((settings.top_k > 0) | (settings.top_p < 1), cut, lambda weights: weights, weights)
+    return jnp.where(weights >= settings.min_p, weights, 0)
+
+
+def _keep_likeliest(weights: Array, shortlist: Array, measure: Callable[[Array], Array], target: Array) -> Array:
+    """Keep the fewest largest weights whose `measure` sums to `target`; all, if that is 0. Never sorts."""
+    reached = jnp.cumsum(measure(shortlist)) >= target
+
+    def search() -> Array:
+        def try_bit(i: Array, bits: Array) -> Array:  # positive floats are ordered as their bits are
+            trial = bits | jnp.int32(1 << 29) >> i
+            enough = jnp.sum(measure(weights), where=weights >= trial.view(jnp.float32)) >= target
+            return jnp.where(enough, trial, bits)
+
+        return lax.fori_loop(jnp.int32(0), jnp.int32(30), try_bit, jnp.int32(0)).view(jnp.float32)
+
+    least = lax.cond(reached[-1], lambda: shortlist[jnp.argmax(reached)], search)
+    return jnp.where((weights >= least) | (target == 0), weights, 0)
+
+
+def _draw(key: PRNGKeyArray, weights: Float[Array, " V"]) -> Int[Array, ""]:
+    """A row of the vocabulary by its total, then a token within it: far fewer random numbers than one each."""
+    rows = in_chunks(weights, 256)
+    row_key, column_key = jax.random.split(key)
+    row = jax.random.categorical(row_key, jnp.log(rows.sum(axis=1)))
+    return (256 * row + jax.random.categorical(column_key, jnp.log(rows[row]))).astype(jnp.int32)

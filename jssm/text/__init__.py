@@ -1,0 +1,5 @@
+"""Between text and token ids, with the vocabulary that a GGUF file carries."""
+
+from jssm.text.tokenizer import StreamDecoder, Tokenizer, load_tokenizer
+
+__all__ = ["StreamDecoder", "Tokenizer", "load_tokenizer"]

@@ -1,0 +1,77 @@
+"""The tokens of a GGUF file, and what all kinds of tokenizer do with them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from gguf import TokenType
+
+from jssm.errors import ModelError
+from jssm.formats.reader import Metadata
+
+
+class Vocabulary:
+    def __init__(self, metadata: Metadata) -> None:
+        self.metadata = metadata
+        self.tokens: list[str] = self.key("tokens", list, of=str)
+        self.types: list[int] = list(self.per_token("token_type", int, TokenType.NORMAL))
+        self.ids = {token: i for i, token in enumerate(self.tokens)}
+
+    def key(self, key: str, kind: type, default: Any = ..., *, of: type | None = None) -> Any:
+        return self.metadata.get(f"tokenizer.ggml.{key}", kind, default, of=of)
+
+    def per_token(self, key: str, kind: type, default: Any) -> list[Any]:
+        values = self.key(key, list, None, of=kind) or [default] * len(self.tokens)
+        if len(values) != len(self.tokens):
+            raise ModelError(f"key tokenizer.ggml.{key} has {len(values)} items, but needs {len(self.tokens)}")
+        return values
+
+    def special_id(self, role: str, default: int | None = None) -> int | None:
+        token = self.key(f"{role}_token_id", int, default)
+        return token if token is not None and 0 <= token < len(self.tokens) else None
+
+    def byte_ids(self, text: str) -> list[int]:
+        """Text that has no token of its own, as `<0xNN>` tokens."""
+        try:
+            return [self.ids[f"<0x{byte:02X}>"] for byte in text.encode()]
+        except KeyError as error:
+            raise ModelError(f"the vocabulary can spell neither {text!r} nor its byte {error}") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Defaults:
+    """What holds where a file has no key for it."""
+
+    bos: int
+    eos: int
+    add_bos: bool
+    space_prefix: bool = False
+
+
+class Scheme(Protocol):
+    """One value of `tokenizer.ggml.model`."""
+
+    defaults: Defaults
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of text that holds no special token."""
+
+    def spell(self, token: str, kind: int) -> bytes:
+        """What a normal or unused token stands for."""
+
+
+def by_words(tokens: Iterable[str], encode: Callable[[str], list[int]]) -> Callable[[str], list[int]]:
+    """`encode`, run on the stretches between characters that no token joins, and remembering the short ones."""
+    joined = {token[i : i + 2] for token in tokens for i in range(len(token) - 1)}
+    remembered = functools.lru_cache(maxsize=1 << 16)(encode)
+
+    def encode_words(text: str) -> list[int]:
+        ids, start = [], 0
+        for end in range(1, len(text) + 1):
+            if text[end - 1 : end + 1] not in joined:
+                ids += (remembered if end - start < 64 else encode)(text[start:end])
+                start = end
+        return ids
+
+    return encode_words
