@@ -59,7 +59,9 @@ def read_novels(package: Path) -> list[str]:
     while data:
         stream = zlib.decompressobj()
         record, data = stream.decompress(data[struct.calcsize(">I") :]), stream.unused_data
-        lines = rdata.conversion.convert(rdata.parser.parse_data(record, extension=".rds"), default_encoding="utf-8")
+        lines = rdata.conversion.convert(
+            rdata.parser.parse_data(record, extension=".rds"), default_encoding="utf-8"
+        )
         paragraphs = (" ".join(part.split()) for part in "\n".join(lines).replace("_", "").split("\n\n"))
         novels.append("\n".join(paragraph for paragraph in paragraphs if len(paragraph) > 20))
     return novels
@@ -82,7 +84,10 @@ def learn_merges(text: str, wanted: int) -> list[str]:
         pair = max(pairs, key=pairs.__getitem__)
         merges.append(pair)
         for word in [word for word in words if f" {pair} " in word]:
-            merged, count = re.sub(f"(?<= ){re.escape(pair)}(?= )", lambda m: m[0].replace(" ", ""), word), words.pop(word)
+            merged, count = (
+                re.sub(f"(?<= ){re.escape(pair)}(?= )", lambda m: m[0].replace(" ", ""), word),
+                words.pop(word),
+            )
             words[merged] = count
             tally(word, -count)
             tally(merged, count)
@@ -91,7 +96,9 @@ def learn_merges(text: str, wanted: int) -> list[str]:
 
 def with_decays(model: jssm.Model, change: Any) -> jssm.Model:
     mixers = (dataclasses.replace(block.mixer, a=change(block.mixer.a)) for block in model.blocks)
-    blocks = (dataclasses.replace(block, mixer=mixer) for block, mixer in zip(model.blocks, mixers, strict=True))
+    blocks = (
+        dataclasses.replace(block, mixer=mixer) for block, mixer in zip(model.blocks, mixers, strict=True)
+    )
     return dataclasses.replace(model, blocks=tuple(blocks))
 
 
@@ -109,7 +116,9 @@ def train(model: jssm.Model, corpus: np.ndarray, steps: int) -> jssm.Model:
     parameters = with_decays(model, lambda a: jnp.log(-a))
     schedule = optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 20, steps, 1e-4)
     matrices = jax.tree.map(lambda leaf: leaf.ndim == 3, parameters)
-    optimizer = optax.chain(optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95, weight_decay=0.2, mask=matrices))
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95, weight_decay=0.2, mask=matrices)
+    )
 
     @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
     def update(parameters: Any, moments: Any, state: Any, tokens: jax.Array) -> Any:
@@ -120,7 +129,10 @@ def train(model: jssm.Model, corpus: np.ndarray, steps: int) -> jssm.Model:
     moments, random, started = optimizer.init(parameters), np.random.default_rng(0), time.perf_counter()
     for step in range(steps):
         if step % 4 == 0:  # each row reads on for a while, so that the model learns to live with an old state
-            state, starts = jssm.init_state(model, BATCH), random.integers(len(corpus) - 4 * LENGTH, size=BATCH)
+            state, starts = (
+                jssm.init_state(model, BATCH),
+                random.integers(len(corpus) - 4 * LENGTH, size=BATCH),
+            )
         tokens = corpus[starts[:, None] + step % 4 * LENGTH + np.arange(LENGTH + 1)]
         parameters, moments, state, value = update(parameters, moments, state, tokens)
         if step % 50 == 0:
@@ -132,7 +144,9 @@ def train(model: jssm.Model, corpus: np.ndarray, steps: int) -> jssm.Model:
 @click.argument("package", type=click.Path(exists=True, path_type=Path))
 @click.argument("output", type=click.Path(path_type=Path))
 @click.option("--steps", default=2000, show_default=True)
-@click.option("--held-out", type=click.Path(path_type=Path), help="Write the text that is not trained on here.")
+@click.option(
+    "--held-out", type=click.Path(path_type=Path), help="Write the text that is not trained on here."
+)
 def main(package: Path, output: Path, steps: int, held_out: Path | None) -> None:
     novels = read_novels(package)
     cuts = [novel.index("\n", len(novel) * 99 // 100) for novel in novels]

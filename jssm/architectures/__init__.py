@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Callable
 
-import gguf
 import jax
 
 from jssm.architectures import mamba, mamba2, plamo2
@@ -12,7 +11,7 @@ from jssm.formats.checkpoint import Checkpoint, Slot
 from jssm.formats.reader import Header, Metadata, Tensor, read_header
 from jssm.formats.sources import Source
 from jssm.formats.weights import is_tensor, read_weights, slot_of
-from jssm.formats.writer import stored_bytes, stored_type, write_gguf
+from jssm.formats.writer import fitting_type, stored_bytes, stored_type, write_gguf
 from jssm.model import Model
 
 BUILDERS: dict[str, Callable[[Checkpoint], Model]] = {
@@ -33,19 +32,25 @@ class Origin:
 def outline(file: Checkpoint) -> Model:
     """The model with slots for its weights, after every check on the file."""
     if file.architecture not in BUILDERS:
-        raise ModelError(f"architecture {file.architecture!r} is not supported: jssm runs {', '.join(BUILDERS)}")
+        raise ModelError(
+            f"architecture {file.architecture!r} is not supported: jssm runs {', '.join(BUILDERS)}"
+        )
     model = BUILDERS[file.architecture](file)
     file.finish()
     slots = tuple(map(slot_of, jax.tree.leaves(model, is_tensor)))
     return dataclasses.replace(model, origin=Origin(file.metadata, slots))
 
 
-def open_checkpoint(header: Header, sliding_window: int | None = None, activation_bits: int = 16) -> Checkpoint:
+def open_checkpoint(
+    header: Header, sliding_window: int | None = None, activation_bits: int = 16
+) -> Checkpoint:
     if activation_bits not in (8, 16):
         raise ValueError(f"activation_bits must be 8 or 16, not {activation_bits}")
     metadata = header.metadata
     if metadata.get("split.count", int, 1) > 1:
-        raise ModelError(f"{header.path} is one part of a split model: join the parts with llama-gguf-split --merge")
+        raise ModelError(
+            f"{header.path} is one part of a split model: join the parts with llama-gguf-split --merge"
+        )
     if sliding_window is not None:
         key = f"{metadata.get('general.architecture', str)}.attention.sliding_window"
         metadata = metadata.updated({key: sliding_window})
@@ -69,7 +74,9 @@ def save(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
     Weights keep their values exactly, unless `matrix_type` ("Q8_0", say) names a type to round them to.
     """
     origin, leaves = model.origin, jax.tree.leaves(model, is_tensor)
-    if not isinstance(origin, Origin) or [leaf.shape for leaf in leaves] != [slot.shape for slot in origin.slots]:
+    if not isinstance(origin, Origin) or [leaf.shape for leaf in leaves] != [
+        slot.shape for slot in origin.slots
+    ]:
         raise ValueError("only a model with the layers and shapes that it was loaded with can be saved")
     weights, tensors = {}, {}
     for slot, leaf in zip(origin.slots, leaves, strict=True):
@@ -77,9 +84,3 @@ def save(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
         wanted = matrix_type and is_tensor(leaf) and fitting_type(matrix_type, leaf.shape[1])
         weights[name], tensors[name] = leaf, Tensor(wanted or stored_type(leaf), slot.stored_shape)
     write_gguf(path, origin.metadata, tensors, lambda name: stored_bytes(weights[name], tensors[name].type))
-
-
-def fitting_type(tensor_type: str, columns: int) -> str:
-    """The type itself if rows are whole blocks of it; else F16, as in llama.cpp."""
-    block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor_type]]
-    return "F16" if columns % block else tensor_type

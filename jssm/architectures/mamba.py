@@ -31,7 +31,9 @@ def mixer(file: Checkpoint, layer: str) -> Mamba1:
 def _norms(file: Checkpoint, layer: str, sizes: parts.ScanSizes) -> tuple[Norm, ...] | None:
     """Weighted if the layer has their tensors, else weightless if the file says so."""
     weightless = file.key("ssm.dt_b_c_rms", bool, False)
-    widths = {f"{layer}ssm_{part}_norm": sizes.rank if part == "dt" else sizes.state for part in ("dt", "b", "c")}
+    widths = {
+        f"{layer}ssm_{part}_norm": sizes.rank if part == "dt" else sizes.state for part in ("dt", "b", "c")
+    }
     if any(file.has(name + suffix) for name in widths for suffix in ("", ".weight")):
         return tuple(parts.norm(file, f"{name}.weight", width) for name, width in widths.items())
     return (Norm(None, parts.eps(file)),) * 3 if weightless else None

@@ -39,7 +39,7 @@ def eps(file: Checkpoint) -> float:
 
 
 def norm(file: Checkpoint, name: str, *shape: int) -> Norm:
-    """The norm whose weight is `name`, with or without `.weight`. Writers differ, and llama.cpp wants `name`."""
+    """The norm whose weight is `name`, as llama.cpp spells it, with or without `.weight`."""
     other = name.removesuffix(".weight") if name.endswith(".weight") else f"{name}.weight"
     found = other if not file.has(name) and file.has(other) else name
     return Norm(dataclasses.replace(file.array(found, *shape), saved_as=name), eps(file))
@@ -62,7 +62,9 @@ def pure_model(file: Checkpoint, mixer: Callable[[Checkpoint, str], Mixer]) -> M
 def vocabulary_size(file: Checkpoint) -> int:
     tokens = file.metadata.get("tokenizer.ggml.tokens", list, [], of=str)
     size = file.size("vocab_size", len(tokens) or ...)
-    file.require("vocab_size", not tokens or size == len(tokens), f"the {len(tokens)} tokens of the vocabulary")
+    file.require(
+        "vocab_size", not tokens or size == len(tokens), f"the {len(tokens)} tokens of the vocabulary"
+    )
     return size
 
 

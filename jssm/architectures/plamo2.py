@@ -8,7 +8,13 @@ from jssm.layers.feed_forward import SwiGLU
 from jssm.layers.plamo2 import Plamo2Mamba
 from jssm.model import Block, Model
 
-IDENTIFYING_KEYS = ("block_count", "embedding_length", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank")
+IDENTIFYING_KEYS = (
+    "block_count",
+    "embedding_length",
+    "ssm.inner_size",
+    "ssm.state_size",
+    "ssm.time_step_rank",
+)
 
 
 def build(file: Checkpoint) -> Model:
@@ -18,9 +24,11 @@ def build(file: Checkpoint) -> Model:
     file.require("feed_forward_length", all(hidden), "at least 1")
     file.ignore(*parts.ATTENTION_KEYS)
 
-    blocks = []
+    blocks: list[Block] = []
     for i, layer in enumerate(parts.layers(file)):
-        mixer = _attention(file, layer, heads[i], key_heads[i], window) if key_heads[i] else _mamba(file, layer)
+        mixer = (
+            _attention(file, layer, heads[i], key_heads[i], window) if key_heads[i] else _mamba(file, layer)
+        )
         feed_forward = SwiGLU(
             file.matrix(layer + "ffn_up.weight", 2 * hidden[i], width),
             file.matrix(layer + "ffn_down.weight", width, hidden[i]),
@@ -51,9 +59,13 @@ def _mamba(file: Checkpoint, layer: str) -> Plamo2Mamba:
 
 def _attention(file: Checkpoint, layer: str, heads: int, key_heads: int, window: int | None) -> Attention:
     width = parts.width(file)
-    file.require("attention.head_count", heads and heads % key_heads == 0, f"a multiple of {key_heads} key heads")
+    file.require(
+        "attention.head_count", heads and heads % key_heads == 0, f"a multiple of {key_heads} key heads"
+    )
     size = file.size("attention.key_length", width // heads)
-    file.require("attention.value_length", file.size("attention.value_length", size) == size, f"{size}, as for keys")
+    file.require(
+        "attention.value_length", file.size("attention.value_length", size) == size, f"{size}, as for keys"
+    )
     return Attention(
         qkv_proj=file.matrix(layer + "attn_qkv.weight", (heads + 2 * key_heads) * size, width),
         q_norm=parts.norm(file, layer + "attn_q_norm.weight", heads, size),
@@ -67,18 +79,28 @@ def _attention(file: Checkpoint, layer: str, heads: int, key_heads: int, window:
 
 
 def _rotary(file: Checkpoint, head_width: int) -> Rotary:
-    turned, scaling = file.size("rope.dimension_count", head_width), file.key("rope.scaling.type", str, "linear")
-    file.require("rope.dimension_count", turned % 2 == 0 and turned <= head_width, f"even, and {head_width} at most")
+    turned, scaling = (
+        file.size("rope.dimension_count", head_width),
+        file.key("rope.scaling.type", str, "linear"),
+    )
+    file.require(
+        "rope.dimension_count", turned % 2 == 0 and turned <= head_width, f"even, and {head_width} at most"
+    )
     file.require("rope.scaling.type", scaling in ("none", "linear"), "none or linear")
     stretch = file.key("rope.scaling.factor", float, 0) and file.positive("rope.scaling.factor")
-    return Rotary(turned, file.positive("rope.freq_base", 10000.0), stretch if stretch and scaling == "linear" else 1.0)
+    return Rotary(
+        turned, file.positive("rope.freq_base", 10000.0), stretch if stretch and scaling == "linear" else 1.0
+    )
 
 
 def _window(file: Checkpoint) -> int | None:
     """Converters leave the training window out, so a checkpoint is also recognised by its sizes."""
     window, source = None, "none given, and not a checkpoint in configs/"
     if file.key("attention.sliding_window", int, None) is not None:
-        window, source = file.size("attention.sliding_window", least=0) or None, "from attention.sliding_window"
+        window, source = (
+            file.size("attention.sliding_window", least=0) or None,
+            "from attention.sliding_window",
+        )
     else:
         for config in configs().values():
             same = config.architecture == "plamo2" and config.vocabulary_size == parts.vocabulary_size(file)

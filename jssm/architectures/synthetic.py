@@ -9,23 +9,24 @@ import zlib
 import gguf
 import numpy as np
 
-from jssm.architectures import fitting_type, outline
+from jssm.architectures import outline
 from jssm.formats.checkpoint import Checkpoint
 from jssm.formats.configs import Config
-from jssm.formats.reader import Metadata, Tensor
+from jssm.formats.reader import Tensor
 from jssm.formats.sources import Source
-from jssm.formats.writer import write_gguf
+from jssm.formats.writer import fitting_type, write_gguf
 from jssm.kernels import Matrix
 from jssm.text.byte_pairs import ALPHABET
 
 
-class _Blueprint(Checkpoint):
+class Blueprint(Checkpoint):
     """A file that has whatever tensor it is asked for."""
 
-    def __init__(self, metadata: Metadata, omit: list[str], matrix_type: str) -> None:
+    def __init__(self, config: Config, matrix_type: str, merges: list[str] | None = None) -> None:
         self.invented: dict[str, Tensor] = {}
-        super().__init__(metadata, self.invented)
-        self._omit, self._matrix_type = omit, matrix_type
+        vocabulary = byte_pair_keys(_filler_merges(config.vocabulary_size) if merges is None else merges)
+        super().__init__(config.metadata().updated(vocabulary), self.invented)
+        self._omit, self._matrix_type = config.omit, matrix_type
 
     def has(self, name: str) -> bool:
         return re.sub(r"^blk\.\d+\.|\.weight$", "", name) not in self._omit
@@ -43,8 +44,7 @@ def write_random(
     path: Source, config: Config, matrix_type: str = "F32", merges: list[str] | None = None, seed: int = 0
 ) -> None:
     """A model of this shape, initialised as Mamba is for training. `merges` define its vocabulary."""
-    vocabulary = byte_pair_keys(merges or _filler_merges(config.vocabulary_size))
-    blueprint = _Blueprint(config.metadata().updated(vocabulary), config.omit, matrix_type)
+    blueprint = Blueprint(config, matrix_type, merges)
     outline(blueprint)
 
     def contents(name: str) -> np.ndarray:
@@ -60,12 +60,14 @@ def byte_pair_keys(merges: list[str]) -> dict[str, object]:
     tokens = ["<|endoftext|>", *ALPHABET.values(), *(merge.replace(" ", "") for merge in merges)]
     types = [gguf.TokenType.CONTROL.value] + [gguf.TokenType.NORMAL.value] * (len(tokens) - 1)
     keys = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": types, "merges": merges}
-    keys |= {"bos_token_id": 0, "eos_token_id": 0, "add_bos_token": False}
-    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    special = {"bos_token_id": 0, "eos_token_id": 0, "add_bos_token": False}
+    return {f"tokenizer.ggml.{key}": value for key, value in (keys | special).items()}
 
 
 def _filler_merges(vocabulary_size: int) -> list[str]:
-    words = (word for size in itertools.count(2) for word in itertools.product(string.ascii_lowercase, repeat=size))
+    words = (
+        word for size in itertools.count(2) for word in itertools.product(string.ascii_lowercase, repeat=size)
+    )
     return [f"{''.join(word[:-1])} {word[-1]}" for word in itertools.islice(words, vocabulary_size - 257)]
 
 

@@ -22,8 +22,6 @@ from jssm.formats.configs import configs
 from jssm.inference.engine import Engine
 
 SETTLE_SECONDS = 0.05  # lets the other side's threads stop spinning
-WITHOUT_PEER = ("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1")
-"""Types that the gguf package can write."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,17 +63,21 @@ def random_file(shape: str, file_type: str) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     if has_peer() and file_type not in ("F32", "F16"):  # for the mix of types that real files have
         with _peer_process() as process, tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            process.submit(peer.quantize, str(random_file(shape, "F16")), f"{folder}/part", file_type).result()
+            process.submit(
+                peer.quantize, str(random_file(shape, "F16")), f"{folder}/part", file_type
+            ).result()
             os.replace(f"{folder}/part", path)
-    elif file_type in WITHOUT_PEER:
-        write_random(path, configs()[shape], file_type)
     else:
-        raise ValueError(f"only llama.cpp can write {file_type}: install llama-cpp-python")
+        write_random(path, configs()[shape], file_type)
     return path
 
 
 def compare(
-    path: Path, workloads: Mapping[str, Workload], rounds: int, activation_bits: int = 16, with_peer: bool = True
+    path: Path,
+    workloads: Mapping[str, Workload],
+    rounds: int,
+    activation_bits: int = 16,
+    with_peer: bool = True,
 ) -> Iterator[Result]:
     # llama.cpp knows no sliding window, so neither side has one.
     engine = Engine(path, activation_bits=activation_bits, sliding_window=0)
@@ -85,14 +87,20 @@ def compare(
             sides = {"ours": ours.runs(engine, work)}
             if with_peer:
                 arguments = str(path), work, thread_count()
-                sides["peer"] = (process.submit(peer.seconds, *each).result() for each in itertools.repeat(arguments))
+                sides["peer"] = (
+                    process.submit(peer.seconds, *each).result() for each in itertools.repeat(arguments)
+                )
             if work.sequences == 1 < work.calls and jax.default_backend() == "cpu":
                 sides["memory"] = bandwidth.runs(token_bytes)
             medians = _in_turn(sides, rounds)
             speed, memory = work.tokens / medians["ours"], medians.get("memory")
-            operations = ours.operations_per_token(engine.model, with_head=work.all_logits or work.length == 1)
+            operations = ours.operations_per_token(
+                engine.model, with_head=work.all_logits or work.length == 1
+            )
             peer_speed = work.tokens / medians["peer"] if with_peer else None
-            yield Result(name, speed, peer_speed, speed * operations, memory, memory and speed * token_bytes / memory)
+            yield Result(
+                name, speed, peer_speed, speed * operations, memory, memory and speed * token_bytes / memory
+            )
 
 
 def _in_turn(sides: Mapping[str, Iterator[float]], rounds: int) -> dict[str, float]:

@@ -42,9 +42,13 @@ def _job(engine: Engine, work: Workload) -> Callable[[State], Any]:
             raise ValueError("the model ended its text early, so Engine cannot be timed on it")
 
     if work.calls == 1:
-        return lambda state: (forward if work.all_logits else prefill)(model, state, np.arange(work.length) % 256)
+        return lambda state: (forward if work.all_logits else prefill)(
+            model, state, np.arange(work.length) % 256
+        )
     if work.through == "jit":
-        return lambda state: _decode(model, state, np.arange(work.sequences, dtype=np.int32).squeeze(), work.calls)
+        return lambda state: _decode(
+            model, state, np.arange(work.sequences, dtype=np.int32).squeeze(), work.calls
+        )
     return from_python if work.through == "python" else by_engine
 
 

@@ -45,7 +45,12 @@ def _feed(context: Any, work: Workload, start: int, length: int) -> None:
         batch = llama.llama_batch_init(len(part), 0, 1)
         batch.n_tokens = len(part)
         for i, (row, position) in enumerate(part):
-            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = position % 256, position, 1, row
+            batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = (
+                position % 256,
+                position,
+                1,
+                row,
+            )
             batch.logits[i] = work.all_logits or position == start + length - 1
         failed = llama.llama_decode(context, batch)
         llama.llama_synchronize(context)

@@ -13,7 +13,9 @@ class Workload:
     calls: int = 1
     context: int = 0
     all_logits: bool = False
-    through: Literal["jit", "python", "engine"] = "jit"  # how jssm decodes; prompts are always read from Python
+    through: Literal["jit", "python", "engine"] = (
+        "jit"  # how jssm decodes; prompts are always read from Python
+    )
 
     @property
     def tokens(self) -> int:

@@ -20,7 +20,9 @@ HEADING = f"{'tokens per second':24}{'jssm':>9}{'llama.cpp':>11}{'ratio':>7}{'GO
 @click.option("--shape", help="Time random weights of a shape in configs/, such as mamba2-130m.")
 @click.option("--type", "file_type", default="Q8_0", show_default=True, help="How to quantize --shape.")
 @click.option("--sweep", is_flag=True, help="Also time other lengths, batches and ways of calling.")
-@click.option("--only", type=click.Choice(list(SWEEP)), multiple=True, metavar="NAME", help="Time just this row.")
+@click.option(
+    "--only", type=click.Choice(list(SWEEP)), multiple=True, metavar="NAME", help="Time just this row."
+)
 @click.option("--rounds", type=click.IntRange(min=1), default=5, show_default=True)
 @click.option("--peer/--no-peer", default=True, help="Time llama.cpp too, if llama-cpp-python is installed.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON object for each row.")
@@ -49,10 +51,15 @@ def bench(
     if not as_json:
         click.echo(f"{path.name} on {compare.thread_count()} threads\n{HEADING}")
     for result in compare.compare(path, workloads, rounds, activation_bits, peer and compare.has_peer()):
-        click.echo(json.dumps(dataclasses.asdict(result) | {"ratio": result.ratio}) if as_json else row(result))
+        click.echo(
+            json.dumps(dataclasses.asdict(result) | {"ratio": result.ratio}) if as_json else row(result)
+        )
 
 
 def row(result: "Result") -> str:
     peer = f"{result.peer_tokens_per_second:11.1f}{result.ratio:7.2f}" if result.ratio else " " * 18
-    memory = f"  {result.bandwidth_share:.0%} of {result.bandwidth / 1e9:.0f} GB/s" if result.bandwidth else ""
-    return f"{result.workload:24}{result.tokens_per_second:9.1f}{peer}{result.operations_per_second / 1e9:8.0f}{memory}"
+    memory = (
+        f"  {result.bandwidth_share:.0%} of {result.bandwidth / 1e9:.0f} GB/s" if result.bandwidth else ""
+    )
+    operations = result.operations_per_second / 1e9
+    return f"{result.workload:24}{result.tokens_per_second:9.1f}{peer}{operations:8.0f}{memory}"

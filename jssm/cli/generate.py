@@ -1,5 +1,7 @@
 """`jssm generate`."""
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -19,14 +21,18 @@ from jssm.cli import options
 @click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
 @options.sliding_window
 @options.activation_bits
-def generate(prompt: str, model: str | None, sliding_window: int | None, activation_bits: int, **settings: Any) -> None:
+def generate(
+    prompt: str, model: str | None, sliding_window: int | None, activation_bits: int, **settings: Any
+) -> None:
     """Continue PROMPT, printing the text as it comes. A PROMPT of - is read from standard input."""
     from jssm import Engine
 
     if prompt == "-":
-        prompt = click.get_text_stream("stdin", encoding="utf-8-sig").read()
+        prompt = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read()
     options.keep_compiled_programs()
-    engine = Engine(options.model_or_demo(model), sliding_window=sliding_window, activation_bits=activation_bits)
+    engine = Engine(
+        options.model_or_demo(model), sliding_window=sliding_window, activation_bits=activation_bits
+    )
     parts = engine.stream(prompt, **{name: value for name, value in settings.items() if value is not None})
     click.echo(prompt, nl=False, color=True)
     for part in parts:

@@ -26,7 +26,9 @@ def inspect(model: str | None, sliding_window: int | None) -> None:
     skeleton = abstract_weights(header, outline(file))
     keys, prefix = file.metadata.values, f"{file.architecture}."
     mixers = collections.Counter(type(block.mixer).__name__ for block in skeleton.blocks)
-    tokenizer = " / ".join(str(keys[key]) for key in ("tokenizer.ggml.model", "tokenizer.ggml.pre") if key in keys)
+    tokenizer = " / ".join(
+        str(keys[key]) for key in ("tokenizer.ggml.model", "tokenizer.ggml.pre") if key in keys
+    )
 
     _section(
         str(header.path),
@@ -39,11 +41,16 @@ def inspect(model: str | None, sliding_window: int | None) -> None:
             **file.notes,
         },
     )
-    _section("sizes", {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)})
+    _section(
+        "sizes", {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
+    )
     by_type = collections.defaultdict(list)
     for tensor in header.tensors.values():
         by_type[tensor.type].append(tensor.nbytes)
-    _section("tensor types", {name: f"{len(sizes)} tensors, {sum(sizes):,} bytes" for name, sizes in by_type.items()})
+    _section(
+        "tensor types",
+        {name: f"{len(sizes)} tensors, {sum(sizes):,} bytes" for name, sizes in by_type.items()},
+    )
     _section("state per sequence", _state_sizes(jax.eval_shape(init_state, skeleton)))
 
 
@@ -60,7 +67,9 @@ def _state_sizes(state: Any) -> dict[str, str]:
     if caches:
         slots = caches[0].keys.shape[1]
         limit = "its window" if caches[0].sliding else "the default capacity"
-        sizes["attention"] = f"{size(caches):,} bytes at {limit} of {slots:,} tokens ({size(caches) // slots:,} each)"
+        sizes["attention"] = (
+            f"{size(caches):,} bytes at {limit} of {slots:,} tokens ({size(caches) // slots:,} each)"
+        )
     return sizes | {"total": f"{size(state):,} bytes"}
 
 

@@ -42,7 +42,7 @@ def keep_compiled_programs() -> None:
     """Turn on XLA's disk cache. It is a global setting, so the library leaves it to the application."""
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
         jax.config.update("jax_compilation_cache_max_size", 1 << 30)  # a limit also makes JAX lock the folder
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

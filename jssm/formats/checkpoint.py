@@ -40,7 +40,9 @@ class Checkpoint:
     def require(self, key: str, holds: Any, needed: str) -> None:
         if not holds:
             name = self._ask(key)
-            raise ModelError(f"key {name} is {self.metadata.values.get(name, 'missing')}, but must be {needed}")
+            raise ModelError(
+                f"key {name} is {self.metadata.values.get(name, 'missing')}, but must be {needed}"
+            )
 
     def size(self, key: str, default: Any = ..., least: int = 1) -> int:
         value = self.key(key, int, default)
@@ -83,7 +85,9 @@ class Checkpoint:
         if [size for size in tensor.shape if size != 1] != [size for size in shape if size != 1]:
             raise ModelError(f"tensor {name} has shape {tensor.shape}, but the metadata needs {shape}")
         if tensor.type not in READABLE:
-            raise ModelError(f"tensor {name} has type {tensor.type}, which is not a supported type for weights")
+            raise ModelError(
+                f"tensor {name} has type {tensor.type}, which is not a supported type for weights"
+            )
         return tensor
 
     def array(self, name: str, *shape: int, stored: tuple[int, ...] | None = None) -> Any:
@@ -102,7 +106,9 @@ class Checkpoint:
     def finish(self) -> None:
         for name, tensor in self.tensors.items():
             if name not in self._asked:
-                raise ModelError(f"tensor {name} of shape {tensor.shape} is unexpected: {self.architecture} has none")
+                raise ModelError(
+                    f"tensor {name} of shape {tensor.shape} is unexpected: {self.architecture} has none"
+                )
         for name, value in self.metadata.values.items():
             if name.startswith(f"{self.architecture}.") and name not in self._asked:
                 raise ModelError(f"key {name} = {value!r:.60} is unexpected, and may change the arithmetic")

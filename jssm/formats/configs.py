@@ -17,7 +17,9 @@ class Config:
     architecture: str
     vocabulary_size: int
     keys: dict[str, Any]  # without the architecture's prefix
-    omit: list[str] = dataclasses.field(default_factory=list)  # optional tensors that it lacks, without layer or `.weight`
+    omit: list[str] = dataclasses.field(
+        default_factory=list
+    )  # optional tensors that it lacks, without layer or `.weight`
     sliding_window: int | None = None  # what it was trained with, which GGUF omits
 
     def metadata(self) -> Metadata:

@@ -44,12 +44,16 @@ def dequantize(tensor_type: str, rows: np.ndarray) -> np.ndarray:
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor_type])
 
 
-def _matching_words(tensor_type: str, rows: np.ndarray, panels: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+def _matching_words(
+    tensor_type: str, rows: np.ndarray, panels: np.ndarray
+) -> Iterator[tuple[np.ndarray, ...]]:
     """Views of the same words in both arrangements."""
     size = FLOATS[tensor_type].itemsize if tensor_type in FLOATS else LAYOUTS[tensor_type].size
     blocks = rows.reshape(len(panels), PANEL, -1, size)
     interleaved = panels.view(np.uint8)
-    for start, stop, width in _runs_of_words(LAYOUTS[tensor_type]) if tensor_type in LAYOUTS else [(0, size, size)]:
+    for start, stop, width in (
+        _runs_of_words(LAYOUTS[tensor_type]) if tensor_type in LAYOUTS else [(0, size, size)]
+    ):
         in_panels = interleaved[..., PANEL * start : PANEL * stop].view(f"u{width}")
         in_rows = blocks[..., start:stop].view(f"u{width}").transpose(0, 2, 3, 1)
         yield in_rows, in_panels.reshape(in_rows.shape)

@@ -19,7 +19,7 @@ Value = gguf.GGUFValueType
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Metadata:
-    """A file's keys. Equal if their contents are, and quick to compare, as a pytree's static field must be."""
+    """A file's keys. Compared by digest, since a pytree's static field must be quick to compare."""
 
     values: dict[str, Any]
     types: dict[str, tuple[Value, ...]] = dataclasses.field(default_factory=dict)  # where they are known
@@ -41,7 +41,7 @@ class Metadata:
         return Metadata(self.values | values, self.types)
 
     def get(self, key: str, kind: type, default: Any = ..., *, of: type | None = None) -> Any:
-        """The value of a key, which must be a `kind` (for a list, `of` items), and present unless defaulted."""
+        """A key's value, which must be a `kind` (for a list, `of` items), and present unless defaulted."""
         needed = f"a list of {of.__name__}" if of else f"one {kind.__name__}"
         if key not in self.values:
             if default is ...:
@@ -77,18 +77,20 @@ class Header:
 
 
 class _Reader(gguf.GGUFReader):
-    """Takes each array in one piece. The library slices out every item, which takes seconds for a vocabulary."""
+    """Takes each array whole. The library slices out every item, which takes seconds for a vocabulary."""
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> np.ndarray:
         end = offset + np.dtype(dtype).itemsize * int(count)
         if end > len(self.data):
-            raise ModelError(f"the file is cut short: it has {len(self.data):,} bytes, and needs at least {end:,}")
+            raise ModelError(
+                f"the file is cut short: it has {len(self.data):,} bytes, and needs at least {end:,}"
+            )
         return np.frombuffer(self.data, dtype, int(count), offset)
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != Value.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        item, count = struct.unpack("<IQ", self._get(orig_offs, np.uint8, 12))
+        item, count = struct.unpack("<IQ", self._get(orig_offs, np.uint8, 12).data)
         start = end = orig_offs + 12
         if item == Value.STRING:
             data = self.data.data

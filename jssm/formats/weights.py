@@ -49,7 +49,7 @@ def read_weights(header: Header, skeleton: Any) -> Any:
     arrays = allocate(array_types)
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
         list(threads.map(functools.partial(_read, header), jax.tree.leaves(skeleton, is_tensor), arrays))
-    return tree.unflatten(jax.device_put(arrays, may_alias=True))
+    return jax.tree.unflatten(tree, jax.device_put(arrays, may_alias=True))
 
 
 def allocate(types: list[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
@@ -58,7 +58,9 @@ def allocate(types: list[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
     starts = np.cumsum([0] + [size + -size % ALIGNMENT for size in sizes])
     memory = np.empty(starts[-1] + mmap.PAGESIZE, np.uint8)
     memory = memory[-memory.ctypes.data % mmap.PAGESIZE :]
-    return [np.ndarray(each.shape, each.dtype, memory, start) for each, start in zip(types, starts, strict=False)]
+    return [
+        np.ndarray(each.shape, each.dtype, memory, start) for each, start in zip(types, starts, strict=False)
+    ]
 
 
 def _read(header: Header, leaf: Slot | Matrix, array: np.ndarray) -> None:

@@ -15,11 +15,22 @@ from jssm.formats.sources import Source
 from jssm.kernels import Matrix
 from jssm.kernels.layouts import WIDENED
 
+WRITABLE = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
+"""The types that weights can be rounded to."""
+
+
+def fitting_type(tensor_type: str, columns: int) -> str:
+    """The type itself if rows are whole blocks of it; else F16, as in llama.cpp."""
+    if tensor_type not in WRITABLE:
+        raise ValueError(f"jssm cannot write matrices as {tensor_type}: choose from {', '.join(WRITABLE)}")
+    block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor_type]]
+    return "F16" if columns % block else tensor_type
+
 
 def write_gguf(
     path: Source, metadata: Metadata, tensors: Mapping[str, Tensor], contents: Callable[[str], np.ndarray]
 ) -> None:
-    """Write one tensor at a time, as `contents(name)` gives its bytes. `path` changes only once all is written."""
+    """Write one tensor at a time, as `contents` gives its bytes. `path` changes only once all is written."""
     target = Path(path).expanduser().resolve()
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         writer = gguf.GGUFWriter(Path(folder) / target.name, metadata.values["general.architecture"])

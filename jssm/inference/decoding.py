@@ -29,7 +29,9 @@ class Cursor:
 
 
 @jax.jit
-def choose(settings: Sampling, key: PRNGKeyArray, seen: Bool[Array, " V"], logits: Float[Array, " V"]) -> Cursor:
+def choose(
+    settings: Sampling, key: PRNGKeyArray, seen: Bool[Array, " V"], logits: Float[Array, " V"]
+) -> Cursor:
     key, now = jax.random.split(key)
     token = sample(settings, now, logits, seen)
     return Cursor(jnp.where(jnp.isfinite(logits).all(), token, NOT_FINITE), key, seen.at[token].set(True))
@@ -37,7 +39,12 @@ def choose(settings: Sampling, key: PRNGKeyArray, seen: Bool[Array, " V"], logit
 
 @functools.partial(jax.jit, donate_argnames=("state", "cursor"))
 def decode(
-    model: Model, state: State, cursor: Cursor, settings: Sampling, ends: Bool[Array, " V"], limit: Int[Array, ""]
+    model: Model,
+    state: State,
+    cursor: Cursor,
+    settings: Sampling,
+    ends: Bool[Array, " V"],
+    limit: Int[Array, ""],
 ) -> tuple[State, Cursor, Int[Array, " BURST"], Int[Array, ""]]:
     """Feed and choose until `limit` tokens, or one in `ends`, are chosen. Gives them, and their count."""
     Carry = tuple[State, Cursor, Array, Array]

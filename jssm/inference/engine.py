@@ -58,15 +58,21 @@ class Engine:
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.model.origin.metadata)
 
-    def generate(self, prompts: Iterable[Prompt], max_new_tokens: int = 128, **options: Any) -> list[Completion]:
+    def generate(
+        self, prompts: Iterable[Prompt], max_new_tokens: int = 128, **options: Any
+    ) -> list[Completion]:
         """One completion for each prompt, in order. The options are those of `stream`."""
         streams = [self.stream(prompt, max_new_tokens, **options) for prompt in _several(prompts)]
         return [
-            Completion("".join(p.text for p in parts), [t for p in parts for t in p.tokens], parts[-1].stopped)
+            Completion(
+                "".join(p.text for p in parts), [t for p in parts for t in p.tokens], parts[-1].stopped
+            )
             for parts in map(list, streams)
         ]
 
-    def stream(self, prompt: Prompt, max_new_tokens: int = 128, *, seed: int = 0, **sampling: Any) -> Iterator[Completion]:
+    def stream(
+        self, prompt: Prompt, max_new_tokens: int = 128, *, seed: int = 0, **sampling: Any
+    ) -> Iterator[Completion]:
         """A completion in parts, as it is made. `sampling` sets the fields of `Sampling`."""
         if max_new_tokens < 0:
             raise ValueError(f"max_new_tokens must be 0 or more, not {max_new_tokens}")
@@ -91,14 +97,18 @@ class Engine:
         decoder = StreamDecoder(self.tokenizer)
         for tokens in bursts:
             if tokens[-1] == NOT_FINITE:
-                raise ModelError("the model gave logits that are not finite: its weights are probably damaged")
+                raise ModelError(
+                    "the model gave logits that are not finite: its weights are probably damaged"
+                )
             if tokens[-1] in self.tokenizer.end_ids:
                 yield Completion(decoder.feed(tokens[:-1], final=True), tokens[:-1], "end")
                 return
             yield Completion(decoder.feed(tokens), tokens, None)
         yield Completion(decoder.feed([], final=True), [], "length")
 
-    def _bursts(self, prompt: list[int], remaining: int, settings: Sampling, seed: int) -> Iterator[list[int]]:
+    def _bursts(
+        self, prompt: list[int], remaining: int, settings: Sampling, seed: int
+    ) -> Iterator[list[int]]:
         if remaining == 0:
             return
         seen, ends = np.zeros((2, self.model.vocabulary_size), bool)
@@ -109,7 +119,9 @@ class Engine:
         remaining, limit = remaining - 1, 1
         while remaining:
             started = time.perf_counter()
-            state, cursor, tokens, count = decode(self.model, state, cursor, settings, ends, min(limit, remaining))
+            state, cursor, tokens, count = decode(
+                self.model, state, cursor, settings, ends, min(limit, remaining)
+            )
             burst = np.asarray(tokens)[: int(count)].tolist()
             limit = int(np.clip(len(burst) * BURST_SECONDS / (time.perf_counter() - started), 1, BURST))
             remaining -= len(burst)
@@ -118,16 +130,24 @@ class Engine:
     def _score(self, text: Prompt) -> Score:
         tokens = np.array(self._tokens(text), np.int32)
         state, logprobs = self._fresh_state(len(tokens)), [np.zeros(0, np.float32)]
-        for (inputs, count), (targets, _) in zip(feeding.pieces(tokens[:-1]), feeding.pieces(tokens[1:]), strict=True):
+        for (inputs, count), (targets, _) in zip(
+            feeding.pieces(tokens[:-1]), feeding.pieces(tokens[1:]), strict=True
+        ):
             state, piece = _logprobs(self.model, state, inputs, targets, count)
             logprobs.append(np.asarray(piece)[:count])
-        return Score(text if isinstance(text, str) else self.tokenizer.decode(tokens), tokens.tolist(), np.concatenate(logprobs))
+        return Score(
+            text if isinstance(text, str) else self.tokenizer.decode(tokens),
+            tokens.tolist(),
+            np.concatenate(logprobs),
+        )
 
 
 @functools.partial(jax.jit, donate_argnames="state")
 def _logprobs(model: Model, state: State, inputs: jax.Array, targets: jax.Array, count: jax.Array) -> Any:
     state, logits = feeding.forward(model, state, inputs, count)
-    return state, jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - jax.nn.logsumexp(logits, axis=1)
+    return state, jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - jax.nn.logsumexp(
+        logits, axis=1
+    )
 
 
 def _several(prompts: Iterable[Prompt]) -> Iterable[Prompt]:

@@ -1,4 +1,4 @@
-"""`step`, `prefill` and `forward`: pure functions of one sequence, as fast called from Python as under `jit`."""
+"""`step`, `prefill` and `forward`: pure functions of one sequence, fast with or without `jit`."""
 
 import contextlib
 import functools
@@ -95,7 +95,9 @@ def _last_hidden(model: Model, state: State, tokens: Int[Array, " T"], length: A
         state, h = _hidden(model, state, tokens, count)
         return (state, jnp.where(count > 0, h[count - 1], last)), None
 
-    return _over_chunks(advance, (state, jnp.zeros(model.embedding.shape[1], _dtype(state))), tokens, length)[0]
+    return _over_chunks(advance, (state, jnp.zeros(model.embedding.shape[1], _dtype(state))), tokens, length)[
+        0
+    ]
 
 
 _logits = jax.jit(Model.logits)
@@ -135,7 +137,9 @@ def checked_tokens(model: Model, tokens: Tokens, ndim: int, length: Any = None) 
     if tokens.size and not np.issubdtype(tokens.dtype, np.integer):
         raise TypeError(f"token ids must be integers, not {tokens.dtype}")
     if tokens.ndim != ndim:
-        raise ValueError(f"expected {('one token', 'one sequence')[ndim]}, not shape {tokens.shape}: batch with jax.vmap")
+        raise ValueError(
+            f"expected {('one token', 'one sequence')[ndim]}, not shape {tokens.shape}: batch with jax.vmap"
+        )
     if not traced and not _is_traced(length):
         fed = tokens.ravel()[: _count(length, tokens.size)]
         if (unknown := fed[(fed < 0) | (fed >= model.vocabulary_size)]).size:
@@ -148,7 +152,9 @@ def _checked(model: Model, state: State, tokens: Tokens, length: Any, ndim: int)
     if cache and cache.capacity and not _is_traced(cache, length):
         total = np.max(np.asarray(cache.position)) + _count(length, tokens.size)
         if total > cache.capacity:
-            raise ValueError(f"{total} tokens exceed the state's capacity of {cache.capacity}: give init_state more")
+            raise ValueError(
+                f"{total} tokens exceed the state's capacity of {cache.capacity}: give init_state more"
+            )
     return tokens
 
 
@@ -160,9 +166,11 @@ def _check_state(model: Model, state: State) -> None:
     cache = _first_cache(state)
     capacity = cache.keys.shape[-2] if cache else None
     expected = jax.eval_shape(functools.partial(init_state, capacity=capacity, dtype=_dtype(state)), model)
-    if jax.tree.structure(state) != jax.tree.structure(expected):
+    if jax.tree.structure(state) != jax.tree.structure(expected):  # type: ignore[operator]
         raise ValueError("this state was not made for this model: their layers differ")
-    for (path, found), needed in zip(jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True):
+    for (path, found), needed in zip(
+        jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True
+    ):
         if (found.shape, found.dtype) != (needed.shape, needed.dtype):
             hint = ": batch with jax.vmap" if found.shape[1:] == needed.shape else ""
             raise ValueError(

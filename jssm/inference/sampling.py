@@ -46,6 +46,7 @@ def sample(
     settings: Sampling, key: PRNGKeyArray, logits: Float[Array, " V"], seen: Bool[Array, " V"] | None = None
 ) -> Int[Array, ""]:
     """Draw a token. `seen` marks those that the repetition penalty applies to."""
+    logits = jnp.asarray(logits)
     if seen is not None:
         penalty = settings.repetition_penalty
         logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
@@ -70,7 +71,9 @@ def odds(settings: Sampling, logits: Float[Array, " V"]) -> Float[Array, " V"]:
     return jnp.where(weights >= settings.min_p, weights, 0)
 
 
-def _keep_likeliest(weights: Array, shortlist: Array, measure: Callable[[Array], Array], target: Array) -> Array:
+def _keep_likeliest(
+    weights: Array, shortlist: Array, measure: Callable[[Array], Array], target: Array
+) -> Array:
     """Keep the fewest largest weights whose `measure` sums to `target`; all, if that is 0. Never sorts."""
     reached = jnp.cumsum(measure(shortlist)) >= target
 
@@ -87,7 +90,7 @@ def _keep_likeliest(weights: Array, shortlist: Array, measure: Callable[[Array],
 
 
 def _draw(key: PRNGKeyArray, weights: Float[Array, " V"]) -> Int[Array, ""]:
-    """A row of the vocabulary by its total, then a token within it: far fewer random numbers than one each."""
+    """A row of the vocabulary by its total, then a token within it, to need few random numbers."""
     rows = in_chunks(weights, 256)
     row_key, column_key = jax.random.split(key)
     row = jax.random.categorical(row_key, jnp.log(rows.sum(axis=1)))

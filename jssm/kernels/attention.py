@@ -17,7 +17,9 @@ class Cache:
     keys: Float[Array, "G S D"]
     values: Float[Array, "G S D"]
     position: Int[Array, ""]  # tokens seen
-    sliding: bool = static()  # a query sees the last S tokens and itself; otherwise S is all there is room for
+    sliding: bool = (
+        static()
+    )  # a query sees the last S tokens and itself; otherwise S is all there is room for
 
     @property
     def capacity(self) -> int | None:

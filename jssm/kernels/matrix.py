@@ -1,10 +1,8 @@
 """A weight matrix in its stored type, and the product with it."""
 
-import dataclasses
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -59,9 +57,6 @@ class Matrix:
         blocks = self.data[:, :, _byte_order(layout).T].reshape(-1, layout.size, PANEL)
         return _dequantize(layout, blocks, dtype).reshape(len(self.data), self.shape[1], PANEL)
 
-    def with_activation_bits(self, bits: int) -> "Matrix":
-        return dataclasses.replace(self, activation_bits=bits)
-
 
 def data_shape(shape: tuple[int, ...], layout: str | None) -> tuple[int, int, int]:
     """The shape of `Matrix.data`."""
@@ -88,8 +83,11 @@ def _dequantize(layout: Layout, blocks: UInt8[Array, "a bytes b"], dtype: Any) -
         return value.astype(dtype) - spec.zero
 
     def per_weight(number: layouts.Float, factors: layouts.Integers | None) -> Array:
-        raw = blocks[:, number.byte : number.byte + number.size].swapaxes(1, 2)
-        value = lax.bitcast_convert_type(raw, f"float{8 * number.size}").astype(dtype)[:, None]
+        # Joined by hand: XLA folds a constant's widening bitcast wrongly.
+        raw = [
+            blocks[:, number.byte + i].astype(f"uint{8 * number.size}") << 8 * i for i in range(number.size)
+        ]
+        value = functools.reduce(jnp.bitwise_or, raw).view(f"float{8 * number.size}").astype(dtype)[:, None]
         value = -value if number.negated else value
         return jnp.repeat(value * integers(factors), layout.group, axis=1) if factors else value
 
@@ -97,10 +95,16 @@ def _dequantize(layout: Layout, blocks: UInt8[Array, "a bytes b"], dtype: Any) -
     return weights + per_weight(layout.offset, layout.suboffsets) if layout.offset else weights
 
 
-def product(matrix: Matrix, state: None, x: Float[Array, "*T columns"]) -> tuple[None, Float[Array, "*T rows"]]:
+def product(
+    matrix: Matrix, state: None, x: Float[Array, "*T columns"]
+) -> tuple[None, Float[Array, "*T rows"]]:
     """y = W x, in the precision of x."""
     rows, columns = matrix.shape
     require_shape("the matrix's data", matrix.data, data_shape(matrix.shape, matrix.layout))
+    if not jnp.issubdtype(matrix.data.dtype, jnp.uint8 if matrix.layout else jnp.floating):
+        raise TypeError(
+            f"the matrix's data is {matrix.data.dtype}, but must be {'uint8' if matrix.layout else 'floats'}"
+        )
     require_shape("x", x, (*x.shape[:-1], columns))
     y = jnp.einsum("pkr,...k->...pr", matrix.panels(x.dtype), x, precision=lax.Precision.HIGHEST)
     return state, lax.collapse(y, -2)[..., :rows]

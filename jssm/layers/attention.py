@@ -25,7 +25,10 @@ class Rotary:
     def __call__(self, x: Float[Array, "T H D"], positions: Int[Array, " T"]) -> Float[Array, "T H D"]:
         # Counting in 2^-32 turns, whole turns fall away exactly; float32 angles drift at late positions.
         turns = self.base ** (-np.arange(0, self.width, 2) / self.width) / self.stretch / math.tau
-        ticks = positions.astype(jnp.uint32)[:, None, None] * np.round(turns % 1 * 2**32).astype(np.uint32)[None, None]
+        ticks = (
+            positions.astype(jnp.uint32)[:, None, None]
+            * np.round(turns % 1 * 2**32).astype(np.uint32)[None, None]
+        )
         angles = ticks.view(jnp.int32).astype(x.dtype) * (math.tau / 2**32)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         first, second, rest = jnp.split(x, [self.width // 2, self.width], axis=2)

@@ -15,7 +15,7 @@ Length = Int[Array, ""]
 class Mixer(Protocol):
     def init_state(self, capacity: int | None, dtype: Any) -> Any: ...
 
-    def __call__(self, state: Any, u: Stream, length: Length) -> tuple[Any, Stream]: ...
+    def __call__(self, state: Any, u: Stream, length: Length, /) -> tuple[Any, Stream]: ...
 
 
 @pytree
@@ -35,6 +35,8 @@ class RecurrentState:
     scan: Float[Array, "H P N"]
 
     @classmethod
-    def zeros(cls, taps: Float[Array, "C K"], scan_shape: tuple[int, int, int], dtype: Any) -> "RecurrentState":
+    def zeros(
+        cls, taps: Float[Array, "C K"], scan_shape: tuple[int, int, int], dtype: Any
+    ) -> "RecurrentState":
         channels, width = taps.shape
         return cls(jnp.zeros((width - 1, channels), dtype), jnp.zeros(scan_shape, dtype))

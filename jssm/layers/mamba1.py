@@ -35,5 +35,7 @@ class Mamba1:
         if self.norms:
             r, b, c = (norm(each) for norm, each in zip(self.norms, (r, b, c), strict=True))
         inputs = x[..., None], self.dt_proj @ r, b[:, None], c[:, None]
-        memory, y = scan(self.a, state.scan, inputs, length, dt_bias=self.dt_bias, skip=self.skip, gate=z[..., None])
+        memory, y = scan(
+            self.a, state.scan, inputs, length, dt_bias=self.dt_bias, skip=self.skip, gate=z[..., None]
+        )
         return RecurrentState(history, memory), self.out_proj @ y[..., 0]

@@ -29,7 +29,9 @@ class Plamo2Mamba:
         return (self.x_proj.shape[0] - self.dt_proj.shape[1]) // 2
 
     def init_state(self, capacity: int | None, dtype: Any) -> RecurrentState:
-        return RecurrentState.zeros(self.taps, (len(self.a), len(self.taps) // len(self.a), self.state_size), dtype)
+        return RecurrentState.zeros(
+            self.taps, (len(self.a), len(self.taps) // len(self.a), self.state_size), dtype
+        )
 
     def __call__(self, state: RecurrentState, u: Stream, length: Length) -> tuple[RecurrentState, Stream]:
         z, x = jnp.split((self.in_proj @ u).reshape(len(u), len(self.a), -1), 2, axis=2)

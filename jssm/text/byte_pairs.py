@@ -13,7 +13,9 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 GPT2 = rf"{_CONTRACTIONS}| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|\s+(?!\S)|\s+"
 LLAMA3 = rf"(?i:{_CONTRACTIONS})|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
-TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+TEKKEN = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
+)
 
 PATTERNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("gpt-2", "mpt", "olmo"), (GPT2,)),
@@ -51,10 +53,14 @@ class BytePairs:
             tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(splits)
             self._tokenizer = tokenizer.compile()
         except (ValueError, TypeError) as error:
-            raise ModelError(f"keys tokenizer.ggml.tokens and tokenizer.ggml.merges disagree: {error}") from error
+            raise ModelError(
+                f"keys tokenizer.ggml.tokens and tokenizer.ggml.merges disagree: {error}"
+            ) from error
 
     def encode(self, text: str) -> list[int]:
         return [token for token in self._tokenizer.encode(text).ids if token < self._size]
 
     def spell(self, token: str, kind: int) -> bytes:
-        return b"" if kind == TokenType.UNUSED else b"".join(_BYTES.get(each) or each.encode() for each in token)
+        return (
+            b"" if kind == TokenType.UNUSED else b"".join(_BYTES.get(each) or each.encode() for each in token)
+        )

@@ -46,4 +46,8 @@ class SentencePiece:
                 consider(end)
 
         ids, pieces = self._vocabulary.ids, (text[start:end] for start, end in end_of.items())
-        return [i for piece in pieces for i in ([ids[piece]] if piece in ids else self._vocabulary.byte_ids(piece))]
+        return [
+            i
+            for piece in pieces
+            for i in ([ids[piece]] if piece in ids else self._vocabulary.byte_ids(piece))
+        ]

@@ -15,7 +15,11 @@ from jssm.text.sentencepiece import SentencePiece
 from jssm.text.unigram import Unigram
 from jssm.text.vocabulary import Scheme, Vocabulary
 
-SCHEMES: dict[str, Callable[[Vocabulary], Scheme]] = {"gpt2": BytePairs, "llama": SentencePiece, "plamo2": Unigram}
+SCHEMES: dict[str, Callable[[Vocabulary], Scheme]] = {
+    "gpt2": BytePairs,
+    "llama": SentencePiece,
+    "plamo2": Unigram,
+}
 
 ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 ENDING_SPELLINGS = (
@@ -87,7 +91,7 @@ class Tokenizer:
         return text.encode(errors="surrogateescape")
 
     def _cut_out_special(self, text: str, parse_special: bool) -> list[str | int]:
-        """Longest first, each over the whole text. User-defined tokens, such as runs of spaces, always match."""
+        """Longest first, each over the whole text. User-defined tokens (runs of spaces) always match."""
         parts: list[str | int] = [text] if text else []
         for token in self._special:
             spelling, kind = self._vocabulary.tokens[token], self._vocabulary.types[token]

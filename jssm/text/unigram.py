@@ -28,11 +28,16 @@ class Unigram:
         return token.encode(errors="surrogateescape")
 
     def _cut(self, text: str) -> list[int]:
-        best, sizes = [0] * (len(text) + 1), [0] * len(text)  # for each suffix; size 0 is an unknown character
+        best, sizes = (
+            [0] * (len(text) + 1),
+            [0] * len(text),
+        )  # for each suffix; size 0 is an unknown character
         for start in reversed(range(len(text))):
             best[start], end = best[start + 1] + UNKNOWN_SCORE, start + 1
             while end <= len(text) and (piece := text[start:end]) in self._prefixes:
-                if piece in self._scores and self._scores[piece] + best[end] >= best[start]:  # longest wins ties
+                if (
+                    piece in self._scores and self._scores[piece] + best[end] >= best[start]
+                ):  # longest wins ties
                     best[start], sizes[start] = self._scores[piece] + best[end], end - start
                 end += 1
 

@@ -24,7 +24,9 @@ class Vocabulary:
     def per_token(self, key: str, kind: type, default: Any) -> list[Any]:
         values = self.key(key, list, None, of=kind) or [default] * len(self.tokens)
         if len(values) != len(self.tokens):
-            raise ModelError(f"key tokenizer.ggml.{key} has {len(values)} items, but needs {len(self.tokens)}")
+            raise ModelError(
+                f"key tokenizer.ggml.{key} has {len(values)} items, but needs {len(self.tokens)}"
+            )
         return values
 
     def special_id(self, role: str, default: int | None = None) -> int | None:
@@ -62,7 +64,7 @@ class Scheme(Protocol):
 
 
 def by_words(tokens: Iterable[str], encode: Callable[[str], list[int]]) -> Callable[[str], list[int]]:
-    """`encode`, run on the stretches between characters that no token joins, and remembering the short ones."""
+    """`encode`, run on the stretches between characters that no token joins, remembering short ones."""
     joined = {token[i : i + 2] for token in tokens for i in range(len(token) - 1)}
     remembered = functools.lru_cache(maxsize=1 << 16)(encode)
 

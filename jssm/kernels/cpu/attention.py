@@ -12,8 +12,19 @@ import jax.numpy as jnp
 
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import ACCUMULATORS, LANES
-from jssm.kernels.cpu.simd import ending_in, exp, fma, full, load, load_column, maximum, scratch, shape
-from jssm.kernels.cpu.simd import store, where
+from jssm.kernels.cpu.simd import (
+    ending_in,
+    exp,
+    fma,
+    full,
+    load,
+    load_column,
+    maximum,
+    scratch,
+    shape,
+    store,
+    where,
+)
 from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.shapes import in_chunks, zero_padding
 

@@ -59,7 +59,9 @@ def four_codes(layout: Layout, data: Ref, at: Any, group: Any, nth: int, lanes: 
     return _unsigned(layout, layout.codes, data, at, group, nth, lanes)
 
 
-def factor(layout: Layout, number: Float, of_groups: Integers | None, data: Ref, at: Any, group: Any, lanes: int) -> Tile:
+def factor(
+    layout: Layout, number: Float, of_groups: Integers | None, data: Ref, at: Any, group: Any, lanes: int
+) -> Tile:
     """A group's whole scale or offset."""
     value = _load_word(I16 if number.size == 2 else F32, number.size, data, at, number.byte, lanes)
     value = from_float16(value) if number.size == 2 else value

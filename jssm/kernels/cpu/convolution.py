@@ -9,7 +9,7 @@ from jssm.kernels.cpu import simd
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import LANES
 from jssm.kernels.cpu.macros import Tile, macro
-from jssm.kernels.cpu.simd import full, load, load_transposed, scratch, shape, store, sum_rows
+from jssm.kernels.cpu.simd import full, load, load_transposed, shape, store, sum_rows
 from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.shapes import pad_to_multiple
 
@@ -55,7 +55,9 @@ def _convolve(width: int, silu: bool) -> Task:
             for channel in range(0, channels, LANES):
                 out = full(0, 1, LANES)
                 if step < length:
-                    products = load_transposed(taps, channel, width, LANES) * window(state, xs, step, channel, width)
+                    products = load_transposed(taps, channel, width, LANES) * window(
+                        state, xs, step, channel, width
+                    )
                     out = activate(sum_rows(products) + load(bias, channel, 1, LANES))
                 store(y, (step, channel), out)
         if index == 0:

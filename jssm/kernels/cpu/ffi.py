@@ -36,7 +36,14 @@ ELEMENTS = {"float32": F32, "int32": I32, "int8": I8, "uint8": I8} | dict.fromke
 )
 
 # Positions, in 64-bit words, of the fields that we use in the structures of xla/ffi/api/c_api.h.
-FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_ARGUMENTS, FRAME_RESULTS, FRAME_ATTRIBUTES = 1, 2, 3, 9, 14, 20
+FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_ARGUMENTS, FRAME_RESULTS, FRAME_ATTRIBUTES = (
+    1,
+    2,
+    3,
+    9,
+    14,
+    20,
+)
 BUFFER_DATA, BUFFER_RANK, BUFFER_SHAPE, ARRAY_DATA = 3, 4, 5, 2
 EXTENSION_TYPE, EXTENSION_METADATA, METADATA_VERSION = 1, 3, 3
 API_CREATE_ERROR, API_DESTROY_ERROR, API_SCHEDULE, API_THREAD_COUNT = 6, 8, 17, 18
@@ -64,7 +71,9 @@ class Launch:
     aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)  # result -> the operand it reuses
 
 
-def launch(factory: Callable[..., Task], how: Launch, *operands: jax.Array, **options: Any) -> list[jax.Array]:
+def launch(
+    factory: Callable[..., Task], how: Launch, *operands: jax.Array, **options: Any
+) -> list[jax.Array]:
     """Run `factory(**options)` on `operands`, whose shapes the caller has checked."""
     buffers = tuple((np.dtype(each.dtype).name, len(each.shape)) for each in (*operands, *how.results))
     if how.tasks == 0 or any(dtype not in ELEMENTS for dtype, _ in buffers):
@@ -75,7 +84,9 @@ def launch(factory: Callable[..., Task], how: Launch, *operands: jax.Array, **op
     aliases = {operand: result for result, operand in how.aliases.items()}
     call = jax.ffi.ffi_call(TARGET, results, vmap_method="expand_dims", input_output_aliases=aliases)
     serial_tasks = how.tasks * SERIAL_WORK // max(how.work, 1)
-    return list(call(*operands, call=np.array([digest, how.tasks, len(results[0].shape), serial_tasks], np.int64)))
+    return list(
+        call(*operands, call=np.array([digest, how.tasks, len(results[0].shape), serial_tasks], np.int64))
+    )
 
 
 @functools.cache
@@ -90,7 +101,9 @@ def _register(factory: Callable[..., Task], options: Any, buffers: Any, operand_
         lists = [(FRAME_ARGUMENTS, i) for i in range(operand_count)]
         lists += [(FRAME_RESULTS, i) for i in range(len(buffers) - operand_count)]
         found = (peek(peek(frame, field), i) for field, i in lists)
-        return tuple(_ref(buffer, *kind, row) for buffer, kind in zip(found, buffers, strict=True))
+        return tuple(
+            _ref(buffer, dtype, ndim, row) for buffer, (dtype, ndim) in zip(found, buffers, strict=True)
+        )
 
     task = numba.njit(inline="always")(factory(**dict(options)))
     compiled.append(compile_native(_entry, "int64(int64, int64)", name, task=task, unpack=unpack))
@@ -174,7 +187,10 @@ def _start() -> tuple[np.ndarray | None, list[Any]]:
     llvmlite.binding.add_symbol("jssm_board", address)
 
     helper, handler = (compile_native(function, "int64(int64)") for function in (pool.linger, _handler))
-    board[HELPER], board[MESSAGE] = helper.address, ctypes.cast(NOT_LOADED, ctypes.c_void_p).value
+    board[HELPER], board[MESSAGE] = (
+        helper.address,
+        ctypes.cast(ctypes.c_char_p(NOT_LOADED), ctypes.c_void_p).value,
+    )
     try:
         jax.devices("cpu")  # until the backend exists, JAX only queues a registration
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.ctypes))

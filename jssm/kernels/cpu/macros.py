@@ -9,15 +9,13 @@ import contextvars
 import dataclasses
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32 = ir.FloatType()
@@ -173,6 +171,7 @@ def _from_numba(numba_type: types.Type, value: ir.Value) -> Any:
 def _to_numba(context: Any, result: Any) -> tuple[types.Type, ir.Value]:
     if result is None:
         return types.none, context.get_dummy_value()
+    numba_type: types.Type
     if isinstance(result, Ref):
         numba_type = _RefType(result.element, len(result.shape))
         fields = [result.start, *(broadcast(size, I64, 1, 1).rows[0] for size in result.shape)]
@@ -220,11 +219,13 @@ def _register(name: Any, function: Callable[..., Any], *patterns: tuple[Any, ...
 
     infer_global(name, types.Function(Template))
     for pattern in patterns:
-        lower_builtin(name, *pattern)(lambda context, into, call, values: emit(context, into, call.args, values)[1])
+        lower_builtin(name, *pattern)(
+            lambda context, into, call, values: emit(context, into, call.args, values)[1]
+        )
 
 
-def macro(function: F) -> F:
-    """Let Numba code call `function`, with positional arguments. Other macros call it as it is."""
+def macro(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Let Numba code call `function`, with positional arguments. A (1, 1) tile is a number there."""
     _register(function, function, (types.VarArg(types.Any),))
     return function
 

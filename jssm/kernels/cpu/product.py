@@ -32,9 +32,9 @@ def product(matrix: Matrix, state: None, x: jax.Array, *, in_place: bool) -> Any
     how = Launch(-(-len(tokens) // BLOCK) * panels, x.size * panels * PANEL, [result])
 
     if matrix.layout is None:
-        if not jnp.issubdtype(matrix.data.dtype, jnp.floating):
-            raise UncoveredError
-        (y,) = launch(_float_product, how, matrix.data, tokens, dtype=matrix.data.dtype.name, rows=rows, lanes=lanes)
+        (y,) = launch(
+            _float_product, how, matrix.data, tokens, dtype=matrix.data.dtype.name, rows=rows, lanes=lanes
+        )
     else:
         layout = LAYOUTS[matrix.layout]
         bits = 8 if matrix.activation_bits == 8 and layout.codes.bits <= host.BYTE_DOT_BITS else 16
@@ -63,7 +63,10 @@ def _float_product(dtype: str, rows: int, lanes: int) -> Task:
         panel, token, lane = at
         prefetch(weights, (panel, k, 0), PREFETCH, count * column_bytes)
         terms = [
-            (convert(load(weights, (panel, k + i, lane), 1, lanes)), load(x, (token, k + i), rows, 1, x.shape[0]))
+            (
+                convert(load(weights, (panel, k + i, lane), 1, lanes)),
+                load(x, (token, k + i), rows, 1, x.shape[0]),
+            )
             for i in range(count)
         ]
         for weight, inputs in terms:

@@ -12,8 +12,21 @@ import jax.numpy as jnp
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import LANES
 from jssm.kernels.cpu.macros import Ref, Tile, macro
-from jssm.kernels.cpu.simd import ending_in, exp, fma, full, load, load_column, prefetch, scratch, shape
-from jssm.kernels.cpu.simd import silu, softplus, store, sum_lanes
+from jssm.kernels.cpu.simd import (
+    ending_in,
+    exp,
+    fma,
+    full,
+    load,
+    load_column,
+    prefetch,
+    scratch,
+    shape,
+    silu,
+    softplus,
+    store,
+    sum_lanes,
+)
 from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.shapes import pad_to_multiple
 
@@ -31,7 +44,9 @@ def selective_scan(weights: Any, state: jax.Array, inputs: Any, *, in_place: boo
     def by_channel(array: jax.Array, axis: int) -> jax.Array:
         """Merge the axes (H, P or 1), with each group padded to whole vectors."""
         before, after = array.shape[:axis], array.shape[axis + 2 :]
-        grouped = jnp.broadcast_to(array, (*before, heads, width, *after)).reshape(*before, groups, -1, *after)
+        grouped = jnp.broadcast_to(array, (*before, heads, width, *after)).reshape(
+            *before, groups, -1, *after
+        )
         return jax.lax.collapse(pad_to_multiple(grouped, axis + 1, LANES), axis, axis + 2)
 
     def by_head(array: jax.Array, axis: int) -> jax.Array:
@@ -42,7 +57,11 @@ def selective_scan(weights: Any, state: jax.Array, inputs: Any, *, in_place: boo
 
     if not per_head:  # every channel becomes a head of its own
         a = pad_to_multiple(by_channel(jnp.broadcast_to(a.reshape(heads, 1, -1), state.shape), 0), 1, LANES)
-        dt_bias, skip, dt = by_channel(dt_bias[:, None], 0), by_channel(skip[:, None], 0), by_channel(dt[..., None], 1)
+        dt_bias, skip, dt = (
+            by_channel(dt_bias[:, None], 0),
+            by_channel(skip[:, None], 0),
+            by_channel(dt[..., None], 1),
+        )
     state, b, c = (pad_to_multiple(each, -1, LANES) for each in (by_channel(state, 0), b, c))
     x, gates = by_channel(x, 1), by_channel(x if gate is None else gate, 1)
 
@@ -87,7 +106,9 @@ def _scan(size: int, per_head: bool, gated: bool) -> Task:
                     if step == 0:
                         prefetch(old, (channel, n * LANES), PREFETCH, row_bytes)
                     drive = load_column(columns, (0, 0), LANES) * load(b, (step, group, n), 1, LANES)
-                    state = fma(load(source, (channel, n), LANES, LANES), decay(a, head, n, delta, columns), drive)
+                    state = fma(
+                        load(source, (channel, n), LANES, LANES), decay(a, head, n, delta, columns), drive
+                    )
                     store(new, (channel, n), state)
                     sums = fma(state, load(c, (step, group, n), 1, LANES), sums)
                 out = fma(inputs, of_heads(skip, head), sum_lanes(sums))

@@ -9,8 +9,20 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from jssm.kernels.cpu import host
-from jssm.kernels.cpu.macros import F32, I8, I16, I32, I64, Ref, Tile, broadcast, builder, elementwise
-from jssm.kernels.cpu.macros import lanes_of, macro
+from jssm.kernels.cpu.macros import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    Ref,
+    Tile,
+    broadcast,
+    builder,
+    elementwise,
+    lanes_of,
+    macro,
+)
 
 Index = Any  # an integer for each axis, known at compile time or not
 
@@ -252,7 +264,9 @@ def _accumulate(total: ir.Value, addend: ir.Value) -> ir.Value:
 def _multiply_pairs(x: ir.Value, y: ir.Value) -> ir.Value:
     words = lanes_of(I32, host.LANES)
     if host.LANES > 4:
-        return call("llvm.x86." + ("avx512.pmaddw.d.512" if host.LANES == 16 else "avx2.pmadd.wd"), words, x, y)
+        return call(
+            "llvm.x86." + ("avx512.pmaddw.d.512" if host.LANES == 16 else "avx2.pmadd.wd"), words, x, y
+        )
     (products,) = (Tile([x]).astype(I32) * Tile([y]).astype(I32)).rows
     return builder().add(*(shuffle(products, range(first, 2 * host.LANES, 2)) for first in (0, 1)))
 

@@ -1,0 +1,44 @@
+import dataclasses
+
+import gguf
+import jax
+import pytest
+
+import jssm
+from jssm.formats.reader import read_header
+from tests import oracle
+from tests.files import MAIN_SHAPES
+
+
+def contents(path):
+    reader = gguf.GGUFReader(path)
+    keys = {name: (field.types, field.contents()) for name, field in reader.fields.items()}
+    return keys, {t.name: (t.tensor_type, t.shape.tolist(), t.data.tobytes()) for t in reader.tensors}
+
+
+@pytest.mark.parametrize("shape", MAIN_SHAPES)
+@pytest.mark.parametrize("matrix_type", ["F32", "BF16", "Q8_0"])
+def test_saving_gives_the_file_back(tiny, tmp_path, shape, matrix_type):
+    jssm.save(tmp_path / "saved", jssm.load(tiny(shape, matrix_type)))
+    assert contents(tmp_path / "saved") == contents(tiny(shape, matrix_type))
+
+
+def test_changed_weights_are_saved_in_the_type_asked_for(tiny, tmp_path):
+    jssm.save(tmp_path / "saved", jax.tree.map(lambda x: 2 * x, jssm.load(tiny("mamba"))), matrix_type="Q8_0")
+    types = {name: tensor.type for name, tensor in read_header(tmp_path / "saved").tensors.items()}
+    assert [types[f"blk.0.ssm_{name}"] for name in ("in.weight", "dt.weight", "a")] == ["Q8_0", "F16", "F32"]
+    doubled = jax.tree.map(lambda x: 2 * x, oracle.Model(tiny("mamba")).weights)
+    oracle.assert_close(oracle.Model(tmp_path / "saved").weights, doubled, 1e-2)
+
+
+def test_a_failed_save_leaves_the_old_file(tiny, tmp_path):
+    model, path = jssm.load(tiny("mamba")), tmp_path / "saved"
+    path.write_text("old")
+    with pytest.raises(ValueError, match="layers and shapes"):
+        jssm.save(path, dataclasses.replace(model, blocks=model.blocks[:1]))
+    with pytest.raises(ValueError, match="cannot write matrices as Q4_K"):
+        jssm.save(path, model, matrix_type="Q4_K")
+    model.norm.weight.delete()
+    with pytest.raises(RuntimeError, match="deleted"):
+        jssm.save(path, model)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]

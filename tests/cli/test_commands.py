@@ -1,0 +1,66 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+import jssm
+from jssm.cli import main
+from jssm.formats.sources import DEMO
+from tests.files import run_python
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+def test_generate_with_the_demo():
+    result = run_python("-m", "jssm", "generate", "It was", "-n", 20, "--top-k", 5, "--seed", 3)
+    assert result.stdout == f"It was{jssm.Engine(DEMO).generate(['It was'], 20, top_k=5, seed=3)[0].text}\n"
+    assert "toy" in result.stderr
+    assert "--model" in result.stderr
+
+
+def test_generate_from_standard_input_as_an_editor_saves_it():
+    result = run_python("-m", "jssm", "generate", "-", "-m", DEMO, "-n", 5, stdin="\ufeffDear Sir,\r\nIt was")
+    assert (
+        result.stdout
+        == f"Dear Sir,\nIt was{jssm.Engine(DEMO).generate(['Dear Sir,' + chr(10) + 'It was'], 5)[0].text}\n"
+    )
+    assert result.stderr == ""
+
+
+def test_inspect(tiny):
+    lines = [
+        " ".join(line.split())
+        for line in invoke("inspect", "-m", tiny("plamo2", "Q8_0"), "--sliding-window", 9).stdout.splitlines()
+    ]
+    assert "architecture plamo2" in lines
+    assert "ssm.inner_size 64" in lines
+    assert any(line.startswith("Q8_0 11 tensors") for line in lines)
+    assert f"recurrent {4 * (3 * 64 + 64 * 16):,} bytes" in lines
+    assert "attention 2,304 bytes at its window of 9 tokens (256 each)" in lines
+    assert any(line.startswith("attention window 9 earlier tokens and the current one") for line in lines)
+
+
+def test_bench(tiny):
+    result = invoke("bench", "-m", tiny("mamba2", "Q8_0"), "--no-peer", "--rounds", 1, "--json")
+    rows = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [row["workload"] for row in rows] == ["prefill 512", "decode", "decode x16"]
+    assert [row["bandwidth"] is None for row in rows] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["inspect", "-m", "absent.gguf"], "cannot read absent.gguf"),
+        (["bench", "--shape", "x"], "there is no shape 'x'"),
+    ],
+)
+def test_an_error_is_one_line(arguments, message):
+    result = invoke(*arguments)
+    assert result.exit_code == 1
+    assert result.stderr.startswith(f"Error: {message}")
+
+
+def test_help_does_not_import_jax():
+    assert " jax\n" not in run_python("-X", "importtime", "-m", "jssm", "--help").stderr

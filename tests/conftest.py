@@ -1,0 +1,37 @@
+import jax
+import pytest
+from hypothesis import settings
+
+import jssm
+from tests import files
+
+settings.register_profile("jssm", derandomize=True, deadline=None, max_examples=12, database=None)
+settings.load_profile("jssm")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(params=["tuned", "plain"])
+def form(request):
+    with jssm.kernels.plain(request.param == "plain"):
+        yield request.param
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The path of a small random file of one of `files.SHAPES`."""
+    folder = tmp_path_factory.mktemp("models")
+
+    def path_of(shape, matrix_type="F32", seed=0):
+        path = folder / f"{shape}-{matrix_type}-{seed}.gguf"
+        if not path.exists():
+            files.write_random(path, files.SHAPES[shape], matrix_type, seed=seed)
+        return path
+
+    return path_of
+
+
+@pytest.fixture(scope="session")
+def conformance():
+    if not files.CONFORMANCE.exists():
+        pytest.skip("the conformance files are not beside this checkout")
+    return files.CONFORMANCE

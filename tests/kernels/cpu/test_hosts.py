@@ -1,0 +1,70 @@
+"""Other processors, thread counts and cache folders, each in a process of its own."""
+
+import concurrent.futures
+
+import jax
+import numpy as np
+import pytest
+
+from jssm.kernels.cpu import host
+from tests.files import random_matrix, run_python
+from tests.oracle import assert_same
+
+ON_EACH_HOST = [
+    "tests/kernels",
+    "--ignore=tests/kernels/cpu",
+    "-k",
+    "tuned and (bias or padding_does_not_decay or in_pieces or alone) or 8_bit or float16 or overflow"
+    " or tuned and test_product and (Q8_0 or Q4_K or Q5_0 or Q6_K or F16)",
+]
+AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+
+PRODUCT = """
+import hashlib, numpy as np
+from tests.files import random_matrix
+matrix, exact = random_matrix("Q8_0", 2000, 256)
+x = np.random.default_rng(0).standard_normal((200, 256), "f4")
+results = {np.asarray(matrix @ x).tobytes() for _ in range(50)}
+assert np.allclose(matrix @ x, x @ exact.T, atol=0.01)
+print(len(results), hashlib.sha256(results.pop()).hexdigest())
+"""
+
+
+@pytest.mark.parametrize("processor", [{"NUMBA_CPU_NAME": "generic"}, AVX2], ids=["generic", "avx2"])
+def test_kernels_on_a_lesser_processor(processor):
+    if processor is AVX2 and "avx2" not in host.FEATURES:
+        pytest.skip("this processor has no AVX2")
+    assert " passed" in run_python("-m", "pytest", "-q", *ON_EACH_HOST, **processor).stdout
+
+
+def test_results_do_not_depend_on_the_thread_count():
+    outputs = {run_python("-c", PRODUCT, PJRT_NPROC=str(threads)).stdout for threads in (1, 3, 16)}
+    assert len(outputs) == 1
+    assert outputs.pop().startswith("1 ")
+
+
+def test_python_threads_share_the_kernels():
+    (matrix, _), product = (
+        random_matrix("Q8_0", 2000, 256),
+        jax.jit(lambda matrix, x: (matrix @ x, matrix @ -x)),
+    )
+    inputs = list(np.random.default_rng(0).standard_normal((200, 8, 256), np.float32))
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        together = list(threads.map(lambda x: jax.block_until_ready(product(matrix, x)), inputs))
+    assert_same(together, [product(matrix, x) for x in inputs])
+
+
+def test_two_processes_fill_one_cache_and_a_third_compiles_nothing(tmp_path):
+    def run(_):
+        return run_python("-c", PRODUCT, JSSM_CACHE_DIR=str(tmp_path), NUMBA_DEBUG_CACHE="1").stdout
+
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        assert f"data saved to '{tmp_path}" in "".join(threads.map(run, range(2)))
+    third = run(None)
+    assert "data loaded" in third
+    assert "saved" not in third
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(tmp_path):
+    (tmp_path / "file").touch()
+    assert run_python("-c", PRODUCT, JSSM_CACHE_DIR=str(tmp_path / "file")).stdout.startswith("1 ")

@@ -1,0 +1,48 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jssm import kernels
+from tests import oracle
+from tests.oracle import assert_close, assert_same
+
+attend = jax.jit(functools.partial(kernels.attend, scale=0.4))
+
+
+def problem(steps, slots, sliding, heads=6, groups=2, width=16):
+    random = np.random.default_rng(0)
+    inputs = [random.standard_normal((steps, count, width), np.float32) for count in (heads, groups, groups)]
+    return kernels.Cache(*jnp.zeros((2, groups, slots, width)), jnp.int32(0), sliding), inputs
+
+
+@pytest.mark.parametrize("window", [None, 1, 5, 70])
+@pytest.mark.parametrize(("heads", "groups", "width"), [(6, 2, 16), (16, 1, 16), (3, 3, 6)])
+def test_in_pieces_agrees_with_the_loop(form, window, heads, groups, width):
+    cache, inputs = problem(164, window or 164, window is not None, heads, groups, width)
+    ys = []
+    for piece in zip(*(np.split(each, np.cumsum([1, 80, 1, 1, 80])) for each in inputs), strict=True):
+        cache, y = attend(cache, piece)
+        ys.append(y)
+    assert_close(np.concatenate(ys), oracle.attention(*inputs, 0.4, window))
+
+
+@pytest.mark.parametrize("length", [0, 3, 9])
+def test_padding_leaves_the_cache_alone(form, length):
+    cache, inputs = problem(12, 5, sliding=True)
+    cache, _ = attend(cache, inputs)
+    solo_cache, solo = attend(cache, [each[:length] for each in inputs])
+    for each in inputs:
+        each[length:] = np.nan
+    new_cache, y = attend(cache, inputs, length)
+    assert_same(new_cache, solo_cache)
+    assert_close(y, np.pad(solo, ((0, 12 - length), (0, 0), (0, 0))))
+
+
+def test_tokens_past_the_capacity_give_nan(form):
+    cache, inputs = problem(12, 10, sliding=False)
+    _, y = attend(cache, inputs)
+    assert_close(y[:10], oracle.attention(*inputs, 0.4)[:10])
+    assert np.isnan(y[10:]).all()

@@ -1,0 +1,98 @@
+import dataclasses
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jssm.formats import packing
+from jssm.kernels import Matrix
+from tests.files import random_matrix
+from tests.oracle import assert_close, assert_same, error
+
+TYPES = sorted(packing.READABLE)
+
+
+def inputs(*shape):
+    return np.random.default_rng(1).standard_normal(shape, np.float32)
+
+
+def test_every_type_that_gguf_can_dequantize_is_readable():
+    assert {"F32", "F16", *(kind.name for kind in gguf.quants._type_traits)} == set(TYPES)
+
+
+@pytest.mark.parametrize("tensor_type", TYPES)
+def test_weights_are_kept_without_loss(tensor_type):
+    matrix, exact = random_matrix(tensor_type, 45, 512)
+    # Only a type with offsets rounds, once, and a fused multiply-add may round differently.
+    assert_close(
+        matrix.to_array(), exact, 1e-7 if tensor_type in ("Q2_K", "Q4_K", "Q5_K", "Q4_1", "Q5_1") else 0
+    )
+
+
+@pytest.mark.parametrize("tensor_type", TYPES)
+@pytest.mark.parametrize("tokens", [1, 21])
+def test_product(form, tensor_type, tokens):
+    (matrix, exact), x = random_matrix(tensor_type, 45, 512), inputs(tokens, 512)
+    assert_close(matrix @ x, x @ exact.T, 1e-6 if form == "plain" or matrix.layout is None else 5e-5)
+
+
+@pytest.mark.parametrize("tensor_type", ["Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q6_K"])
+def test_product_with_8_bit_activations(tensor_type):
+    (matrix, exact), x = random_matrix(tensor_type, 45, 512), inputs(21, 512)
+    assert_close(dataclasses.replace(matrix, activation_bits=8) @ x, x @ exact.T, 8e-3)
+
+
+@pytest.mark.parametrize("tensor_type", ["Q8_0", "F16"])
+@given(st.integers(0, 300), st.integers(1, 100), st.integers(1, 20))
+def test_any_shape(tensor_type, tokens, rows, width):
+    columns = width * (32 if tensor_type == "Q8_0" else 3)
+    (matrix, exact), x = random_matrix(tensor_type, rows, columns), inputs(tokens, columns)
+    assert_close(matrix @ x, x @ exact.T, 1e-4)
+
+
+@pytest.mark.parametrize("tensor_type", ["Q8_0", "Q4_K", "F16"])
+def test_a_token_s_result_does_not_depend_on_its_neighbours(tensor_type):
+    (matrix, _), x = random_matrix(tensor_type, 45, 512), inputs(21, 512)
+    assert_same(matrix @ x[13], (matrix @ x)[13])
+
+
+def test_one_huge_input_does_not_drown_distant_ones():
+    (matrix, exact), x = random_matrix("Q8_0", 32, 1024), inputs(1024)
+    spike = np.float32(np.arange(1024) == 0) * 1e4
+    assert (
+        error(matrix @ np.concatenate([spike[:256], x[256:]]) - matrix @ spike, x[256:] @ exact[:, 256:].T)
+        < 1e-3
+    )
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_what_is_not_finite_stays_so(form, value):
+    (matrix, _), x = random_matrix("Q8_0", 32, 64), inputs(2, 64)
+    x[1, 7] = value
+    assert np.isfinite(matrix @ x).sum(axis=1).tolist() == [32, 0]
+
+
+def test_extreme_codes_do_not_overflow():
+    stored = np.tile(np.frombuffer(np.float16(1).tobytes() + b"\x7f" * 32, np.uint8), (32, 8))
+    data = np.empty((1, 8, 32 * 34), np.uint8)
+    packing.pack("Q8_0", stored, data)
+    assert_close(Matrix(data, (32, 256), "Q8_0") @ np.ones(256, np.float32), np.full(32, 127 * 256))
+
+
+def test_every_float16_is_read_exactly():
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    np.testing.assert_array_equal(
+        Matrix.from_array(halves[:, None]) @ np.ones(1, np.float32), halves.astype(np.float32)
+    )
+
+
+def test_shapes_are_checked(form):
+    matrix, _ = random_matrix("Q8_0", 45, 64)
+    with pytest.raises(ValueError, match=r"x has shape \(32,\), but needs \(64,\)"):
+        matrix @ inputs(32)
+    with pytest.raises(ValueError, match="the matrix's data has shape"):
+        dataclasses.replace(matrix, data=matrix.data[:1]) @ inputs(64)
+    with pytest.raises(TypeError, match="must be uint8"):
+        dataclasses.replace(matrix, data=matrix.data.astype(np.float32)) @ inputs(64)
