@@ -13,6 +13,7 @@ from jax import lax
 from jssm.benchmark.workloads import Workload
 from jssm.inference.engine import Engine
 from jssm.inference.feeding import forward, prefill, step
+from jssm.inference.sampling import likeliest
 from jssm.kernels import Matrix
 from jssm.model import Model, State, init_state
 
@@ -21,7 +22,7 @@ from jssm.model import Model, State, init_state
 def _decode(model: Model, state: State, tokens: jax.Array, calls: int) -> Any:
     def advance(state: State, token: jax.Array) -> tuple[State, jax.Array]:
         state, logits = step(model, state, token)
-        return state, jnp.argmax(logits).astype(token.dtype)
+        return state, likeliest(logits)
 
     advance_all = jax.vmap(advance) if tokens.ndim else advance
     return lax.fori_loop(0, calls, lambda _, carry: advance_all(*carry), (state, tokens))

@@ -53,8 +53,14 @@ def sample(
     return lax.cond(
         settings.temperature > 1e-30,
         lambda: _draw(key, odds(settings, logits)),
-        lambda: jnp.argmax(logits).astype(jnp.int32),
+        lambda: likeliest(logits),
     )
+
+
+def likeliest(logits: Float[Array, " V"]) -> Int[Array, ""]:
+    """`argmax`, as two plain reductions: XLA does not vectorise its own on a CPU."""
+    ids = jnp.arange(len(logits), dtype=jnp.float32)
+    return jnp.min(jnp.where(logits < logits.max(), len(logits) - 1, ids)).astype(jnp.int32)
 
 
 def odds(settings: Sampling, logits: Float[Array, " V"]) -> Float[Array, " V"]:

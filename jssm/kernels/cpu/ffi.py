@@ -84,9 +84,10 @@ def launch(
     aliases = {operand: result for result, operand in how.aliases.items()}
     call = jax.ffi.ffi_call(TARGET, results, vmap_method="expand_dims", input_output_aliases=aliases)
     serial_tasks = how.tasks * SERIAL_WORK // max(how.work, 1)
-    return list(
-        call(*operands, call=np.array([digest, how.tasks, len(results[0].shape), serial_tasks], np.int64))
-    )
+    with jax.named_scope(factory.__name__):
+        return list(
+            call(*operands, call=np.array([digest, how.tasks, len(results[0].shape), serial_tasks], np.int64))
+        )
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import LANES
 from jssm.kernels.cpu.macros import Ref, Tile, macro
 from jssm.kernels.cpu.simd import (
+    as_rows,
     ending_in,
     exp,
     fma,
@@ -39,36 +40,43 @@ def selective_scan(weights: Any, state: jax.Array, inputs: Any, *, in_place: boo
     (heads, width, size), (steps, groups, _) = state.shape, b.shape
     if state.size == 0 or steps == 0:
         raise UncoveredError
-    per_head = a.ndim == 1 and width % LANES == 0
+    per_head = a.ndim == 1
+    if size % LANES or (width % LANES if per_head else width > 1 or heads // groups % LANES):
+        return _scan_padded(weights, state, inputs)
 
-    def by_channel(array: jax.Array, axis: int) -> jax.Array:
-        """Merge the axes (H, P or 1), with each group padded to whole vectors."""
+    # The state goes in as it is: a reshape on either side of the call would make XLA copy it in a loop.
+    x, gates = x.reshape(steps, -1), (x if gate is None else gate).reshape(steps, -1)
+    operands = state, a, dt_bias, skip, x, dt, b, c, gates, length[None]
+    how = Launch(-(-heads * width // CHANNELS), 3 * steps * state.size, [state, x], {0: 0} if in_place else {})
+    state, y = launch(_scan, how, *operands, size=size, per_head=per_head, gated=gate is not None)
+    return state, y.reshape(steps, heads, width)
+
+
+def _scan_padded(weights: Any, state: jax.Array, inputs: Any) -> Any:
+    """Any other shape: every channel becomes a head, and groups and states are padded to whole vectors."""
+    (a, dt_bias, skip), (x, dt, b, c, gate, length) = weights, inputs
+    (heads, width, size), groups = state.shape, b.shape[1]
+
+    def spread(array: jax.Array, axis: int) -> jax.Array:
+        """Axes (H, P or 1) from `axis` on, as one."""
         before, after = array.shape[:axis], array.shape[axis + 2 :]
-        grouped = jnp.broadcast_to(array, (*before, heads, width, *after)).reshape(
-            *before, groups, -1, *after
-        )
-        return jax.lax.collapse(pad_to_multiple(grouped, axis + 1, LANES), axis, axis + 2)
+        full = jnp.broadcast_to(array, (*before, heads, width, *after))
+        padded = pad_to_multiple(full.reshape(*before, groups, -1, *after), axis + 1, LANES)
+        return jax.lax.collapse(padded, axis, axis + 2)
 
-    def by_head(array: jax.Array, axis: int) -> jax.Array:
-        before, after = array.shape[:axis], array.shape[axis + 1 :]
+    def gather(array: jax.Array, axis: int) -> jax.Array:
+        before, after = array.shape[:axis], array.shape[axis + 2 :]
         grouped = array.reshape(*before, groups, -1, *after)
         real = jax.lax.slice_in_dim(grouped, 0, heads // groups * width, axis=axis + 1)
         return real.reshape(*before, heads, width, *after)
 
-    if not per_head:  # every channel becomes a head of its own
-        a = pad_to_multiple(by_channel(jnp.broadcast_to(a.reshape(heads, 1, -1), state.shape), 0), 1, LANES)
-        dt_bias, skip, dt = (
-            by_channel(dt_bias[:, None], 0),
-            by_channel(skip[:, None], 0),
-            by_channel(dt[..., None], 1),
-        )
-    state, b, c = (pad_to_multiple(each, -1, LANES) for each in (by_channel(state, 0), b, c))
-    x, gates = by_channel(x, 1), by_channel(x if gate is None else gate, 1)
-
-    how = Launch(-(-len(state) // CHANNELS), 3 * steps * state.size, [state, x], {0: 0} if in_place else {})
-    operands = state, a, dt_bias, skip, x, dt, b, c, gates, length[None]
-    state, y = launch(_scan, how, *operands, size=state.shape[1], per_head=per_head, gated=gate is not None)
-    return by_head(state, 0)[..., :size], by_head(y, 1)
+    a = jnp.broadcast_to(a.reshape(heads, 1, -1), state.shape)
+    a, state, b, c = (pad_to_multiple(each, -1, LANES) for each in (a, state, b, c))
+    weights = spread(a, 0), spread(dt_bias[:, None], 0), spread(skip[:, None], 0)
+    x, gate = jax.tree.map(lambda each: spread(each, 1)[..., None], (x, gate))
+    inputs = x, spread(dt[..., None], 1), b, c, gate, length
+    state, y = selective_scan(weights, spread(state, 0)[:, None], inputs, in_place=True)
+    return gather(state, 0)[..., :size], gather(y, 1)
 
 
 def _scan(size: int, per_head: bool, gated: bool) -> Task:
@@ -90,7 +98,7 @@ def _scan(size: int, per_head: bool, gated: bool) -> Task:
 
     def task(index: int, buffers: Any) -> None:
         old, a, dt_bias, skip, x, dt, b, c, gate, lengths, new, y = buffers
-        old, new = ending_in(old, size), ending_in(new, size)
+        old, new = as_rows(old, size), as_rows(new, size)
         (steps, channels), length = shape(x), load(lengths, 0)
         columns = scratch(2, LANES)
         for channel in range(index * CHANNELS, min((index + 1) * CHANNELS, channels), LANES):

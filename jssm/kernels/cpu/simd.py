@@ -60,6 +60,12 @@ def ending_in(ref: Ref, *sizes: int) -> Ref:
 
 
 @macro
+def as_rows(ref: Ref, width: int) -> Ref:
+    """All axes but the last, which has this size, as one."""
+    return Ref(ref.element, ref.start, (math.prod(ref.shape[:-1]), width))
+
+
+@macro
 def scratch(*sizes: int) -> Ref:
     """Uninitialised float32 memory on the stack."""
     start = cgutils.alloca_once(builder(), F32, math.prod(sizes))
