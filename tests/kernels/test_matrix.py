@@ -12,6 +12,7 @@ from tests.files import random_matrix
 from tests.oracle import assert_close, assert_same, error
 
 TYPES = sorted(packing.READABLE)
+ONE = np.float16(1).tobytes()
 
 
 def inputs(*shape):
@@ -52,10 +53,11 @@ def test_any_shape(tensor_type, tokens, rows, width):
     assert_close(matrix @ x, x @ exact.T, 1e-4)
 
 
-@pytest.mark.parametrize("tensor_type", ["Q8_0", "Q4_K", "F16"])
+@pytest.mark.parametrize("tensor_type", ["Q8_0", "Q4_K", "Q6_K", "F16"])
 def test_a_token_s_result_does_not_depend_on_its_neighbours(tensor_type):
     (matrix, _), x = random_matrix(tensor_type, 45, 512), inputs(21, 512)
-    assert_same(matrix @ x[13], (matrix @ x)[13])
+    for count in (1, 2, 3, 7):
+        assert_same(matrix @ x[-count:], (matrix @ x)[-count:])
 
 
 def test_one_huge_input_does_not_drown_distant_ones():
@@ -74,11 +76,26 @@ def test_what_is_not_finite_stays_so(form, value):
     assert np.isfinite(matrix @ x).sum(axis=1).tolist() == [32, 0]
 
 
-def test_extreme_codes_do_not_overflow():
-    stored = np.tile(np.frombuffer(np.float16(1).tobytes() + b"\x7f" * 32, np.uint8), (32, 8))
-    data = np.empty((1, 8, 32 * 34), np.uint8)
-    packing.pack("Q8_0", stored, data)
-    assert_close(Matrix(data, (32, 256), "Q8_0") @ np.ones(256, np.float32), np.full(32, 127 * 256))
+@pytest.mark.parametrize("tokens", [1, 21])
+@pytest.mark.parametrize(
+    ("tensor_type", "block"),
+    [
+        ("Q8_0", ONE + b"\x7f" * 32),
+        ("Q4_K", ONE + bytes(2) + b"\xff" * 140),
+        ("Q5_K", ONE + bytes(2) + b"\xff" * 172),
+        ("Q6_K", bytes(192) + b"\x80" * 16 + ONE),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "largest",
+)
+def test_extreme_codes_do_not_overflow(tensor_type, block, tokens):
+    stored, data = (
+        np.tile(np.frombuffer(block, np.uint8), (32, 8)),
+        np.empty((1, 8, 32 * len(block)), np.uint8),
+    )
+    packing.pack(tensor_type, stored, data)
+    exact = packing.dequantize(tensor_type, stored)
+    x = np.ones((tokens, exact.shape[1]), np.float32)
+    assert_close(Matrix(data, exact.shape, tensor_type) @ x, x @ exact.T, 2e-4)
 
 
 def test_every_float16_is_read_exactly():

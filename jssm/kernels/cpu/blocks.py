@@ -1,15 +1,13 @@
-"""Macros that read a panel of quantized blocks, for any layout in `kernels.layouts`.
+"""Reading a panel of quantized blocks within a macro, for any layout in `kernels.layouts`."""
 
-Each result has a lane for each of `lanes` rows of the panel. `at` is (panel, block, first row).
-"""
-
+import dataclasses
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from jssm.kernels.cpu.macros import F32, I16, I32, I64, Ref, Tile, builder
-from jssm.kernels.cpu.simd import from_float16, load, load_as
+from jssm.kernels.cpu.simd import from_float16, full, load, load_as
 from jssm.kernels.layouts import PANEL, Float, Integers, Layout
 
 EACH_BYTE = 0x01010101
@@ -30,41 +28,54 @@ def _locate(layout: Layout, position: int) -> tuple[int, int]:
     return start, position - 8 * start
 
 
-def _load_word(element: ir.Type, size: int, data: Ref, at: Any, byte: Any, lanes: int) -> Tile:
-    panel, block, row = at
-    return load_as(element, data, (panel, block, PANEL * byte + size * row), 1, lanes)
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """One group of a block. Each result has a lane for each of `lanes` rows."""
 
+    layout: Layout
+    data: Ref
+    at: tuple[Any, Any, Any]  # the panel, the block and the first row
+    group: Any
+    lanes: int
 
-def _unsigned(layout: Layout, spec: Integers, data: Ref, at: Any, group: Any, nth: int, lanes: int) -> Tile:
-    """A group's one integer or, if it has more, the four from `nth` on, as the bytes of a word."""
-    per_group = len(spec.planes[0].positions) * layout.group // layout.weights
-    ones = EACH_BYTE if per_group > 1 else 1
-    value: Any = None
-    filled = 0
-    for plane in spec.planes:
-        # Groups differ only in where they start, so a loop over them reads one table.
-        bytes_, bits = zip(*(_locate(layout, p) for p in plane.positions[::per_group]), strict=True)
-        byte, bit = _locate(layout, plane.positions[nth])
-        word = _load_word(I32, 4, data, at, _look_up(list(bytes_), group) + (byte - bytes_[0]), lanes)
-        word >>= _look_up(list(bits), group) + (bit - bits[0])
-        if per_group > 1 and plane.positions[1] - plane.positions[0] == 1:
-            word = (word & 0xF) * 0x204081  # four neighbouring bits, to a byte each
-        field = (word & ones * (2**plane.bits - 1)) << filled
-        value, filled = field if value is None else value | field, filled + plane.bits
-    return value ^ ones * 128 if spec.twos_complement else value
+    def four_codes(self, first: int) -> Tile:
+        """Neighbouring codes as the bytes of a word, before `zero` is taken off."""
+        return self._unsigned(self.layout.codes, first)
 
+    def integer(self, spec: Integers) -> Tile:
+        return self._unsigned(spec, 0) - spec.zero
 
-def four_codes(layout: Layout, data: Ref, at: Any, group: Any, nth: int, lanes: int) -> Tile:
-    """Four neighbouring codes of a group in each word, before `zero` is taken off."""
-    return _unsigned(layout, layout.codes, data, at, group, nth, lanes)
+    def number(self, spec: Float) -> Tile:
+        value = self._word(I16 if spec.size == 2 else F32, spec.size, spec.byte)
+        value = from_float16(value) if spec.size == 2 else value
+        return value * -1 if spec.negated else value
 
+    def offset(self) -> Tile:
+        offset, suboffsets = self.layout.offset, self.layout.suboffsets
+        if offset is None:
+            return full(0, 1, self.lanes)
+        return (
+            self.number(offset) * self.integer(suboffsets).astype(F32) if suboffsets else self.number(offset)
+        )
 
-def factor(
-    layout: Layout, number: Float, of_groups: Integers | None, data: Ref, at: Any, group: Any, lanes: int
-) -> Tile:
-    """A group's whole scale or offset."""
-    value = _load_word(I16 if number.size == 2 else F32, number.size, data, at, number.byte, lanes)
-    value = from_float16(value) if number.size == 2 else value
-    if of_groups:
-        value *= (_unsigned(layout, of_groups, data, at, group, 0, lanes) - of_groups.zero).astype(F32)
-    return Tile([builder().fneg(row) for row in value.rows]) if number.negated else value
+    def _word(self, element: ir.Type, size: int, byte: Any) -> Tile:
+        panel, block, row = self.at
+        return load_as(element, self.data, (panel, block, PANEL * byte + size * row), 1, self.lanes)
+
+    def _unsigned(self, spec: Integers, first: int) -> Tile:
+        per_group = len(spec.planes[0].positions) * self.layout.group // self.layout.weights
+        ones = EACH_BYTE if per_group > 1 else 1
+        value: Any = None
+        filled = 0
+        for plane in spec.planes:
+            # Groups differ only in where they start, so a loop over them reads one table.
+            starts = plane.positions[::per_group]
+            bytes_, bits = zip(*(_locate(self.layout, each) for each in starts), strict=True)
+            byte, bit = _locate(self.layout, plane.positions[first])
+            word = self._word(I32, 4, _look_up(list(bytes_), self.group) + (byte - bytes_[0]))
+            word >>= _look_up(list(bits), self.group) + (bit - bits[0])
+            if per_group > 1 and plane.positions[1] - plane.positions[0] == 1:
+                word = (word & 0xF) * 0x204081  # four neighbouring bits, to a byte each
+            field = (word & ones * (2**plane.bits - 1)) << filled
+            value, filled = field if value is None else value | field, filled + plane.bits
+        return value ^ ones * 128 if spec.twos_complement else value

@@ -21,5 +21,8 @@ ACCUMULATORS = 16 if LANES == 16 or ARM else 8
 VNNI = "avx512vnni" in FEATURES if LANES == 16 else "avxvnni" in FEATURES
 CONVERTS_HALVES = ARM or "f16c" in FEATURES
 
-BYTE_DOT_BITS = 8 if VNNI else 7 if LANES > 4 or "dotprod" in FEATURES else 0
-"""The widest unsigned codes that the host multiplies by signed bytes without overflow."""
+FUSED_BYTE_DOT_BITS = 8 if VNNI else 7 if "dotprod" in FEATURES else 0
+"""The widest unsigned codes that one instruction multiplies by signed bytes and adds up."""
+
+BYTE_DOT_BITS = FUSED_BYTE_DOT_BITS or (7 if LANES > 4 else 0)
+"""The same in a few instructions, without overflow."""

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jssm.kernels.cpu.chunked_scan import chunked_scan
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import LANES
 from jssm.kernels.cpu.macros import Ref, Tile, macro
@@ -33,6 +34,8 @@ from jssm.kernels.shapes import pad_to_multiple
 
 CHANNELS = 64  # for each task
 PREFETCH = 4096
+FEW_STEPS = 4  # too few to repay transposing the state
+MAX_CHUNKED_SIZE = 512  # the chunked form keeps its state on the stack
 
 
 def selective_scan(weights: Any, state: jax.Array, inputs: Any, *, in_place: bool) -> Any:
@@ -45,9 +48,12 @@ def selective_scan(weights: Any, state: jax.Array, inputs: Any, *, in_place: boo
         return _scan_padded(weights, state, inputs)
 
     # The state goes in as it is: a reshape on either side of the call would make XLA copy it in a loop.
+    aliases = {0: 0} if in_place else {}
+    if per_head and steps > FEW_STEPS and size <= MAX_CHUNKED_SIZE:
+        return chunked_scan(weights, state, inputs, aliases)
     x, gates = x.reshape(steps, -1), (x if gate is None else gate).reshape(steps, -1)
     operands = state, a, dt_bias, skip, x, dt, b, c, gates, length[None]
-    how = Launch(-(-heads * width // CHANNELS), 3 * steps * state.size, [state, x], {0: 0} if in_place else {})
+    how = Launch(-(-heads * width // CHANNELS), 3 * steps * state.size, [state, x], aliases)
     state, y = launch(_scan, how, *operands, size=size, per_head=per_head, gated=gate is not None)
     return state, y.reshape(steps, heads, width)
 

@@ -29,6 +29,8 @@ Index = Any  # an integer for each axis, known at compile time or not
 ROUNDER = 1.5 * 2**23
 """Adding this to a float32 rounds it to an integer, which lands in its low bits."""
 
+_REGISTER = "w" if host.ARM else "v"  # a vector register, to inline assembly
+
 
 def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     """Call an LLVM intrinsic or a C function."""
@@ -113,9 +115,16 @@ def store(ref: Ref, index: Index, tile: Tile) -> None:
 
 
 @macro
-def prefetch(ref: Ref, index: Index, ahead: int, size: int) -> None:
-    """Ask for `size` bytes that lie `ahead` bytes past an element. They need not exist."""
+def prefetch(ref: Ref, index: Index, ahead: int, size: int, after: Tile | None = None) -> None:
+    """Ask for `size` bytes that lie `ahead` bytes past an element. They need not exist.
+
+    LLVM gathers a loop's prefetches into one burst, which stalls. `after` holds them until it is computed.
+    """
     start = ref.pointer(index)
+    if after is not None:
+        register = shuffle(after.rows[0], range(host.LANES))
+        signature = ir.FunctionType(start.type, [start.type, register.type])
+        start = builder().asm(signature, "", f"=r,0,{_REGISTER}", [start, register], side_effect=False)
     for offset in range(ahead, ahead + size, 64):
         line = builder().gep(start, [I64(offset)], source_etype=I8)
         call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
@@ -124,6 +133,21 @@ def prefetch(ref: Ref, index: Index, ahead: int, size: int) -> None:
 @macro
 def full(value: Any, rows: int, lanes: int) -> Tile:
     return broadcast(value, F32, rows, lanes)
+
+
+@macro
+def iota(lanes: int) -> Tile:
+    return Tile([lanes_of(I32, lanes)(list(range(lanes)))])
+
+
+@macro
+def transpose(x: Tile) -> Tile:
+    """Of a square tile: zip the upper rows with the lower ones, once for each bit of the size."""
+    rows, half = x.rows, x.lanes // 2
+    zips = [[start + i + skip for i in range(half) for skip in (0, x.lanes)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        rows = [shuffle(rows[i], lanes, rows[i + half]) for i in range(half) for lanes in zips]
+    return Tile(rows)
 
 
 @macro
@@ -181,9 +205,8 @@ def minimum(x: Any, y: Any) -> Tile:
 
 
 @macro
-def magnitude_bits(x: Tile) -> Tile:
-    """Integers in the order of |x|, with NaN above all."""
-    return x.view(I32) & 0x7FFFFFFF
+def magnitude(x: Tile) -> Tile:
+    return (x.view(I32) & 0x7FFFFFFF).view(F32)
 
 
 def _fold(x: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
@@ -233,7 +256,7 @@ def exp(x: Tile) -> Tile:
 @macro
 def softplus(x: Tile) -> Tile:
     """max(x, 0) + log(1 + e), with e = exp(-|x|) and log(1 + e) = 2 atanh(e / (2 + e))."""
-    e = exp(0 - magnitude_bits(x).view(F32))
+    e = exp(0 - magnitude(x))
     ratio = e / (e + 2)
     series: Any = 2 / 13
     for odd in (11, 9, 7, 5, 3, 1):
@@ -264,7 +287,7 @@ def _accumulate(total: ir.Value, addend: ir.Value) -> ir.Value:
     # The empty assembly keeps LLVM from regrouping a chain of sums, which would spill every product.
     result = builder().add(total, addend)
     signature = ir.FunctionType(result.type, [result.type])
-    return builder().asm(signature, "", "=w,0" if host.ARM else "=v,0", [result], side_effect=False)
+    return builder().asm(signature, "", f"={_REGISTER},0", [result], side_effect=False)
 
 
 def _multiply_pairs(x: ir.Value, y: ir.Value) -> ir.Value:

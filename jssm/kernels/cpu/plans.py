@@ -1,0 +1,84 @@
+"""How a product is cut into tasks and register tiles, and which integer arithmetic a quantized one uses."""
+
+import dataclasses
+from typing import Any, Literal
+
+from jssm.kernels.cpu import host
+from jssm.kernels.cpu.macros import Ref, Tile, macro
+from jssm.kernels.cpu.simd import minimum
+from jssm.kernels.layouts import LAYOUTS, PANEL, Integers, Layout
+
+BLOCK = 128  # tokens for each task: their inputs stay in cache while the panels pass
+PREFETCH = 8192  # bytes ahead
+
+
+@macro
+def share(index: Tile, weights: Ref, y: Ref) -> tuple[Any, ...]:
+    """A task's panel, first token and end."""
+    panels = weights.shape[0]
+    first = index // panels * BLOCK
+    return index % panels, first, minimum(first + BLOCK, y.shape[0])
+
+
+def tile_rows(tokens: int) -> int:
+    return min(1 << (tokens - 1).bit_length(), host.ACCUMULATORS // 2)
+
+
+def tile_lanes(rows: int) -> int:
+    return min(host.LANES * host.ACCUMULATORS // rows, PANEL)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """What the input becomes. A 16-bit code is an int16, or two bytes `low + 256 high` of equal effect."""
+
+    form: Literal["bytes", "byte pairs", "int16"]
+    group: int
+    slab: int  # columns that the product takes at once
+    span: int  # columns that share a scale: a slab or a group
+
+    @property
+    def words(self) -> int:
+        """32-bit words in a group's codes."""
+        return self.group // (4 if self.form == "bytes" else 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Every choice but `bits` gives the same result to the last bit, so a batch's size changes nothing."""
+
+    layout_name: str
+    bits: int
+    rows: int
+    unpack_first: bool  # worth it when more than one tile of tokens will use the weights
+
+    @classmethod
+    def choose(cls, layout_name: str, activation_bits: int, tokens: int) -> "Plan":
+        bits = activation_bits if LAYOUTS[layout_name].codes.bits <= host.BYTE_DOT_BITS else 16
+        return cls(layout_name, bits, tile_rows(tokens), tokens > tile_rows(tokens))
+
+    @property
+    def layout(self) -> Layout:
+        return LAYOUTS[self.layout_name]
+
+    @property
+    def largest_weight(self) -> int:
+        """Of the integers that a slab sums in 32 bits. Without subscales each group is summed alone."""
+        subscales = self.layout.subscales
+        return _largest(self.layout.codes) * _largest(subscales) if subscales else 0
+
+    @property
+    def rounding(self) -> Rounding:
+        # Bytes take half the unpacking, which is most of the work when there are few tokens.
+        in_bytes = self.rows <= host.ACCUMULATORS // 4 and self.layout.codes.bits <= host.FUSED_BYTE_DOT_BITS
+        form: Any = "bytes" if self.bits == 8 else "byte pairs" if in_bytes else "int16"
+        layout, largest = self.layout, self.largest_weight
+        if self.bits == 8:  # a scale serves at most as many columns as in llama.cpp
+            slab, span = (128, 128) if layout.weights > 128 else (256, layout.group)
+        else:  # large weights would leave too few of a sum's 32 bits to the input
+            slab = span = 256 if largest < 1024 else 128 if largest < 2048 else 64
+        return Rounding(form, self.layout.group, slab, span)
+
+
+def _largest(integers: Integers) -> int:
+    return max(integers.zero, 2**integers.bits - 1 - integers.zero)

@@ -1,0 +1,135 @@
+"""The product of one panel of quantized weights with a block of rounded tokens."""
+
+from typing import Any
+
+from jssm.kernels.cpu import blocks
+from jssm.kernels.cpu.ffi import Task
+from jssm.kernels.cpu.macros import F32, I16, I32, Ref, Tile, broadcast, macro
+from jssm.kernels.cpu.plans import BLOCK, PREFETCH, Plan, share, tile_lanes
+from jssm.kernels.cpu.simd import (
+    dot_pairs,
+    dot_quads,
+    ending_in,
+    fma,
+    full,
+    load,
+    load_column,
+    prefetch,
+    scratch,
+    shape,
+    store,
+)
+from jssm.kernels.layouts import PANEL
+
+
+def quantized_product(plan: Plan) -> Task:
+    layout, rounding, rows, lanes = plan.layout, plan.rounding, plan.rows, tile_lanes(plan.rows)
+    per_block, per_slab = layout.weights // layout.group, rounding.slab // layout.group
+    panel_bytes, group_bytes = PANEL * layout.size, -(-PANEL * layout.size // per_block)
+    ahead = max(PREFETCH, per_slab * group_bytes if plan.unpack_first else 0)
+    # Subscales multiplied into unpacked weights let a whole slab add up with no pause between groups.
+    folded = plan.unpack_first and rounding.form == "int16" and layout.subscales is not None
+    vector_count = 2 + (rounding.words if rounding.form == "int16" else layout.group // 4)
+
+    def reader(data: Ref, panel: Tile, group: Tile, lane: Any, lanes: int) -> blocks.Reader:
+        return blocks.Reader(layout, data, (panel, group // per_block, lane), group % per_block, lanes)
+
+    def unpack(read: blocks.Reader) -> list[Tile]:
+        """A group's scale (or integer subscale), its offset, and the words that the dot instruction takes."""
+        factor = read.integer(layout.subscales) if layout.subscales else read.number(layout.scale)
+        words = [read.four_codes(k) for k in range(0, layout.group, 4)]
+        if rounding.form == "int16":
+            pairs = [half for word in words for half in ((word & 0x00FF00FF).view(I16), word.view(I16) >> 8)]
+            twice = (factor & 0xFFFF | factor << 16).view(I16) if folded else None
+            words = [(pair - layout.codes.zero) * twice for pair in pairs] if folded else pairs
+        return [vector.view(F32) for vector in (factor, read.offset(), *words)]
+
+    @macro
+    def stash(unpacked: Ref, data: Ref, panel: Tile, slab: Tile, nth: Tile) -> None:
+        if plan.unpack_first:
+            for i, vector in enumerate(unpack(reader(data, panel, slab * per_slab + nth, 0, PANEL))):
+                store(unpacked, (nth, i, 0), vector)
+
+    def operands(sources: Any, place: Any, nth: Tile) -> tuple[Any, ...]:
+        """What `unpack` gives for a group, then its part of `Rounded`. Those left unused cost nothing."""
+        (unpacked, data, codes, *others), (panel, slab, tile, lane) = sources, place
+        if plan.unpack_first:
+            weights = [load(unpacked, (nth, i, lane), 1, lanes) for i in range(vector_count)]
+        else:
+            weights = unpack(reader(data, panel, slab * per_slab + nth, lane, lanes))
+        codes, at = ending_in(codes, per_slab, rows, rounding.words), (slab, tile, nth, 0)
+        inputs = [load(codes, (*at, i), rows, 1) for i in range(rounding.words)]
+        return weights, inputs, *(load_column(ending_in(each, per_slab, rows), at, rows) for each in others)
+
+    def dot(start: Any, weights: list[Tile], inputs: list[Tile], data: Ref, group_start: Any) -> Tile:
+        """Each weight word meets one input word, or the low and the high bytes. Prefetches go in between."""
+        totals = [broadcast(each, I32, rows, lanes) for each in (start, 0)]
+        digits, lines = len(inputs) // len(weights), -(-group_bytes // 64)
+        for i, word in enumerate(inputs):
+            multiply = dot_pairs if rounding.form == "int16" else dot_quads
+            totals[i % digits] = multiply(totals[i % digits], weights[i // digits].view(I32), word)
+            first, end = (lines * done // len(inputs) for done in (i, i + 1))
+            prefetch(data, group_start, ahead + 64 * first, 64 * (end - first), totals[i % digits])
+        return totals[0] + (totals[1] << 8)
+
+    @macro
+    def nothing() -> Tile:
+        return broadcast(0, I32 if layout.subscales else F32, rows, lanes)
+
+    def scaled(x: Tile, scales: Tile) -> Tile:
+        return x * scales if rounding.span < rounding.slab else x
+
+    @macro
+    def add_products(part: Tile, sources: Any, place: Any, nth: Tile) -> Tile:
+        (factor, _, *weights), inputs, scales, starts, _ = operands(sources, place, nth)
+        data, panel, group = sources[1], place[0], place[1] * per_slab + nth
+        group_start = panel, group // per_block, group % per_block * group_bytes
+        dots = dot(part if folded else starts if layout.codes.zero else 0, weights, inputs, data, group_start)
+        if layout.subscales:
+            return dots if folded else part + dots * factor.view(I32)
+        return fma(scaled(dots.astype(F32), scales), factor, part)
+
+    @macro
+    def to_floats(part: Tile, data: Ref, place: Any) -> Tile:
+        panel, slab, _, lane = place
+        scale = reader(data, panel, slab * per_slab, lane, lanes).number(layout.scale)
+        return part.astype(F32) * scale if layout.subscales else part
+
+    @macro
+    def add_offset(part: Tile, sources: Any, place: Any, nth: Tile) -> Tile:
+        (_, offset, *_), _, scales, _, sums = operands(sources, place, nth)
+        return fma(scaled(sums, scales), offset, part) if layout.offset else part
+
+    @macro
+    def add_slab(total: Tile, part: Tile, scales: Ref, slab: Tile, tile: Tile) -> Tile:
+        return (
+            total + part
+            if rounding.span < rounding.slab
+            else fma(part, load_column(scales, (slab, tile, 0, 0), rows), total)
+        )
+
+    def task(index: int, buffers: Any) -> None:
+        data, codes, scales, starts, sums, y = buffers
+        data, groups = ending_in(data, panel_bytes), shape(data)[1] * per_block
+        panel, first, end = share(index, data, y)
+        unpacked, totals = scratch(per_slab, vector_count, PANEL), scratch(BLOCK, PANEL)
+        sources = unpacked, data, codes, scales, starts, sums
+        for token in range(end - first):
+            store(totals, (token, 0), full(0, 1, PANEL))
+        for slab in range(shape(codes)[0]):
+            count = min(per_slab, groups - slab * per_slab)
+            for nth in range(count):
+                stash(unpacked, data, panel, slab, nth)
+            for tile in range(first // rows, end // rows):
+                for lane in range(0, PANEL, lanes):
+                    place, at, products = (panel, slab, tile, lane), (tile * rows - first, lane), nothing()
+                    for nth in range(count):
+                        products = add_products(products, sources, place, nth)
+                    part = to_floats(products, data, place)
+                    for nth in range(count):
+                        part = add_offset(part, sources, place, nth)
+                    store(totals, at, add_slab(load(totals, at, rows, lanes), part, scales, slab, tile))
+        for token in range(first, end):
+            store(y, (token, panel * PANEL), load(totals, (token - first, 0), 1, PANEL))
+
+    return task
