@@ -69,7 +69,13 @@ def quantized_product(plan: Plan) -> Task:
             multiply = dot_pairs if rounding.form == "int16" else dot_quads
             totals[i % digits] = multiply(totals[i % digits], weights[i // digits].view(I32), word)
             first, end = (lines * done // len(inputs) for done in (i, i + 1))
-            prefetch(data, group_start, ahead + 64 * first, 64 * (end - first), totals[i % digits])
+            prefetch(
+                data,
+                group_start,
+                ahead + 64 * first,
+                64 * (end - first),
+                None if plan.unpack_first else totals[i % digits],
+            )
         return totals[0] + (totals[1] << 8)
 
     @macro
