@@ -9,6 +9,7 @@ import numpy as np
 
 from jssm.formats.weights import allocate
 from jssm.kernels.cpu.ffi import Launch, Task, launch
+from jssm.kernels.cpu.host import PREFETCH
 from jssm.kernels.cpu.simd import full, load, prefetch, store
 
 ROW = 1 << 16  # floats for each task
@@ -19,7 +20,7 @@ def _sum_rows() -> Task:
         x, sums = buffers
         total = full(0, 1, 64)
         for column in range(0, ROW, 64):
-            prefetch(x, (row, column), 4096, 256)
+            prefetch(x, (row, column), PREFETCH, 256)
             total = total + load(x, (row, column), 1, 64)
         store(sums, (row, 0), total)
 

@@ -47,6 +47,8 @@ def read_weights(header: Header, skeleton: Any) -> Any:
     """Fill every slot. The file is read, not mapped, so that its pages do not count twice."""
     array_types, tree = jax.tree.flatten(abstract_weights(header, skeleton))
     arrays = allocate(array_types)
+    # Until glibc has seen a large block freed, it gives each old state's pages back, to be faulted in again.
+    np.empty(31 << 20, np.uint8)
     with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
         list(threads.map(functools.partial(_read, header), jax.tree.leaves(skeleton, is_tensor), arrays))
     return jax.tree.unflatten(tree, jax.device_put(arrays, may_alias=True))

@@ -38,7 +38,7 @@ def prefill(
     """Feed the first `length` tokens, or all. Gives the logits after the last of them, or zeros if none."""
     tokens = _checked(model, state, tokens, length, ndim=1)
     with _tuned_for_caller(state):
-        if _is_traced(state, tokens, length):
+        if _is_traced(_any_array(state)) or _is_traced(tokens) or _is_traced(length):
             state, last = _last_hidden(model, state, tokens, valid_count(length, len(tokens)))
         else:
             last = np.zeros(model.embedding.shape[1], _dtype(state))
@@ -109,12 +109,16 @@ def _forward(model: Model, state: State, tokens: Int[Array, " T"], length: Array
     return state, model.logits(zero_padding(lax.collapse(h, 0, 2)[: len(tokens)], length))
 
 
+def _any_array(state: State) -> Array:
+    return jax.tree.leaves(state[0])[0]
+
+
 def _dtype(state: State) -> Any:
-    return jax.tree.leaves(state)[0].dtype
+    return _any_array(state).dtype
 
 
-def _is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
 
 
 def _count(length: Any, steps: int) -> int:
@@ -127,12 +131,12 @@ def _count(length: Any, steps: int) -> int:
 
 def _tuned_for_caller(state: State) -> contextlib.AbstractContextManager[Any]:
     """Outside `jit`, the caller still holds the state it passed. Under it, even a new array is traced."""
-    return state_kept(not (_is_traced(state) and _is_traced(lax.iota(jnp.int32, 1))))
+    return state_kept(not (_is_traced(_any_array(state)) and _is_traced(lax.iota(jnp.int32, 1))))
 
 
 def checked_tokens(model: Model, tokens: Tokens, ndim: int, length: Any = None) -> Any:
     """Tokens as an int32 array, after every check that can be made on what is not traced."""
-    traced = _is_traced(tokens)
+    traced = any(map(_is_traced, tokens)) if isinstance(tokens, list | tuple) else _is_traced(tokens)
     tokens = jnp.asarray(tokens) if traced else np.asarray(tokens)
     if tokens.size and not np.issubdtype(tokens.dtype, np.integer):
         raise TypeError(f"token ids must be integers, not {tokens.dtype}")
@@ -149,7 +153,7 @@ def checked_tokens(model: Model, tokens: Tokens, ndim: int, length: Any = None) 
 
 def _checked(model: Model, state: State, tokens: Tokens, length: Any, ndim: int) -> Any:
     tokens, cache = checked_tokens(model, tokens, ndim, length), _first_cache(state)
-    if cache and cache.capacity and not _is_traced(cache, length):
+    if cache and cache.capacity and not _is_traced(cache.position) and not _is_traced(length):
         total = np.max(np.asarray(cache.position)) + _count(length, tokens.size)
         if total > cache.capacity:
             raise ValueError(

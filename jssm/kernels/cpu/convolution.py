@@ -14,7 +14,7 @@ from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.shapes import pad_to_multiple
 
 MAX_TAPS = 16
-TOKENS = 32  # for each task
+TOKENS, CHANNELS = 32, 512  # for each task
 
 
 def convolve(weights: Any, state: jax.Array, inputs: Any, *, silu: bool, in_place: bool) -> Any:
@@ -25,7 +25,9 @@ def convolve(weights: Any, state: jax.Array, inputs: Any, *, silu: bool, in_plac
     bias = jnp.zeros(channels, taps.dtype) if bias is None else bias
     taps, bias = (pad_to_multiple(each, 0, LANES) for each in (taps, bias))
     state, xs = (pad_to_multiple(each, 1, LANES) for each in (state, xs))
-    how = Launch(tasks=-(-len(xs) // TOKENS), work=20 * xs.size, results=[state, xs])
+    how = Launch(
+        tasks=-(-len(xs) // TOKENS) * -(-len(taps) // CHANNELS), work=20 * xs.size, results=[state, xs]
+    )
     state, y = launch(_convolve, how, taps, bias, state, xs, length[None], width=width, silu=silu)
     return state[:, :channels], y[:, :channels]
 
@@ -50,9 +52,11 @@ def _convolve(width: int, silu: bool) -> Task:
     def task(index: int, buffers: Any) -> None:
         taps, bias, state, xs, lengths, new_state, y = buffers
         steps, channels = shape(xs)
-        length = load(lengths, 0)
-        for step in range(index * TOKENS, min((index + 1) * TOKENS, steps)):
-            for channel in range(0, channels, LANES):
+        length, columns = load(lengths, 0), -(-channels // CHANNELS)
+        first_step, first = index // columns * TOKENS, index % columns * CHANNELS
+        end = min(first + CHANNELS, channels)
+        for step in range(first_step, min(first_step + TOKENS, steps)):
+            for channel in range(first, end, LANES):
                 out = full(0, 1, LANES)
                 if step < length:
                     products = load_transposed(taps, channel, width, LANES) * window(
@@ -60,8 +64,8 @@ def _convolve(width: int, silu: bool) -> Task:
                     )
                     out = activate(sum_rows(products) + load(bias, channel, 1, LANES))
                 store(y, (step, channel), out)
-        if index == 0:
-            for channel in range(0, channels, LANES):
+        if first_step == 0:
+            for channel in range(first, end, LANES):
                 store(new_state, (0, channel), window(state, xs, length - 1, channel, history))
 
     return task

@@ -9,7 +9,6 @@ from jssm.kernels.cpu.simd import minimum
 from jssm.kernels.layouts import LAYOUTS, PANEL, Integers, Layout
 
 BLOCK = 128  # tokens for each task: their inputs stay in cache while the panels pass
-PREFETCH = 8192  # bytes ahead
 
 
 @macro

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 
 from jssm.kernels.cpu import simd
 from jssm.kernels.cpu.ffi import Launch, Task, launch
+from jssm.kernels.cpu.host import PREFETCH
 from jssm.kernels.cpu.macros import Ref, Tile, macro
-from jssm.kernels.cpu.plans import BLOCK, PREFETCH, Plan, share, tile_lanes, tile_rows
+from jssm.kernels.cpu.plans import BLOCK, Plan, share, tile_lanes, tile_rows
 from jssm.kernels.cpu.quantized_product import quantized_product
 from jssm.kernels.cpu.rounding import round_tokens
 from jssm.kernels.cpu.simd import ending_in, fma, full, load, prefetch, shape, store

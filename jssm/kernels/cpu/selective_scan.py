@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jssm.kernels.cpu.chunked_scan import chunked_scan
 from jssm.kernels.cpu.ffi import Launch, Task, launch
-from jssm.kernels.cpu.host import LANES
+from jssm.kernels.cpu.host import LANES, PREFETCH
 from jssm.kernels.cpu.macros import Ref, Tile, macro
 from jssm.kernels.cpu.simd import (
     as_rows,
@@ -20,7 +20,6 @@ from jssm.kernels.cpu.simd import (
     fma,
     full,
     load,
-    load_column,
     prefetch,
     scratch,
     shape,
@@ -33,7 +32,6 @@ from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.shapes import pad_to_multiple
 
 CHANNELS = 64  # for each task
-PREFETCH = 4096
 FEW_STEPS = 4  # too few to repay transposing the state
 MAX_CHUNKED_SIZE = 512  # the chunked form keeps its state on the stack
 
@@ -91,46 +89,60 @@ def _scan(size: int, per_head: bool, gated: bool) -> Task:
         return full(load(ref, index, 1, 1 if per_head else LANES), 1, LANES)
 
     @macro
-    def decay(a: Ref, head: Tile, n: Tile, delta: Tile, columns: Ref) -> Tile:
-        if per_head:
-            return exp(delta * load(a, head))
-        return exp(load_column(columns, (1, 0), LANES) * load(ending_in(a, size), (head, n), LANES, LANES))
+    def exponent(a: Ref, head: Tile, delta: Tile) -> Tile:
+        """As much of the decay as all of a channel's state shares."""
+        return exp(delta * load(a, head)) if per_head else delta
 
     @macro
-    def apply_gate(y: Tile, gate: Ref, index: Any) -> Tile:
-        return y * silu(load(gate, index, 1, LANES)) if gated else y
+    def decay(a: Ref, channel: Tile, n: Tile, shared: Tile) -> Tile:
+        return shared if per_head else exp(shared * load(ending_in(a, size), (channel, n), 1, LANES))
 
-    row_bytes = 4 * LANES * LANES
+    @macro
+    def finish(y: Tile, gate: Tile) -> Tile:
+        return y * silu(gate) if gated else y
 
     def task(index: int, buffers: Any) -> None:
         old, a, dt_bias, skip, x, dt, b, c, gate, lengths, new, y = buffers
         old, new = as_rows(old, size), as_rows(new, size)
-        (steps, channels), length = shape(x), load(lengths, 0)
-        columns = scratch(2, LANES)
-        for channel in range(index * CHANNELS, min((index + 1) * CHANNELS, channels), LANES):
-            head, group = channel * shape(dt)[1] // channels, channel * shape(b)[1] // channels
-            for step in range(length):
-                source = old if step == 0 else new
+        (steps, channels), length, first = shape(x), load(lengths, 0), index * CHANNELS
+        count = min(CHANNELS, channels - first)
+        head_width, group_width = channels // shape(dt)[1], channels // shape(b)[1]
+        drives, shared, sums = scratch(CHANNELS), scratch(CHANNELS), scratch(CHANNELS, LANES)
+        # Three short loops overlap their long chains of arithmetic better than one loop would.
+        for step in range(length):
+            source = old if step == 0 else new
+            for i in range(0, count, LANES):
+                head = (first + i) // head_width
                 delta = softplus(of_heads(dt, (step, head)) + of_heads(dt_bias, head))
-                inputs = load(x, (step, channel), 1, LANES)
-                store(columns, (0, 0), delta * inputs)
-                store(columns, (1, 0), delta)
-                sums = full(0, LANES, LANES)
-                for n in range(0, size, LANES):
-                    if step == 0:
-                        prefetch(old, (channel, n * LANES), PREFETCH, row_bytes)
-                    drive = load_column(columns, (0, 0), LANES) * load(b, (step, group, n), 1, LANES)
-                    state = fma(
-                        load(source, (channel, n), LANES, LANES), decay(a, head, n, delta, columns), drive
+                store(drives, i, delta * load(x, (step, first + i), 1, LANES))
+                store(shared, i, exponent(a, head, delta))
+            for vector in range(0, count, LANES):
+                group = (first + vector) // group_width
+                for i in range(vector, vector + LANES):
+                    channel, drive, rate, total = (
+                        first + i,
+                        load(drives, i),
+                        load(shared, i),
+                        full(0, 1, LANES),
                     )
-                    store(new, (channel, n), state)
-                    sums = fma(state, load(c, (step, group, n), 1, LANES), sums)
-                out = fma(inputs, of_heads(skip, head), sum_lanes(sums))
-                store(y, (step, channel), apply_gate(out, gate, (step, channel)))
+                    for n in range(0, size, LANES):
+                        written = drive * load(b, (step, group, n), 1, LANES)
+                        state = fma(load(source, (channel, n), 1, LANES), decay(a, channel, n, rate), written)
+                        store(new, (channel, n), state)
+                        prefetch(source, (channel, n), PREFETCH, 1)
+                        total = fma(state, load(c, (step, group, n), 1, LANES), total)
+                    store(sums, (i, 0), total)
+            for i in range(0, count, LANES):
+                at, skips = (step, first + i), of_heads(skip, (first + i) // head_width)
+                out = fma(load(x, at, 1, LANES), skips, sum_lanes(load(sums, (i, 0), LANES, LANES)))
+                store(y, at, finish(out, load(gate, at, 1, LANES)))
+
+        for channel in range(first, first + count, LANES):
             for step in range(length, steps):
                 store(y, (step, channel), full(0, 1, LANES))
-            if length == 0:
+        if length == 0:
+            for channel in range(first, first + count):
                 for n in range(0, size, LANES):
-                    store(new, (channel, n), load(old, (channel, n), LANES, LANES))
+                    store(new, (channel, n), load(old, (channel, n), 1, LANES))
 
     return task
