@@ -18,7 +18,7 @@ from jssm.architectures.synthetic import write_random
 from jssm.benchmark import bandwidth, ours, peer
 from jssm.benchmark.workloads import Workload
 from jssm.cache import cache_folder
-from jssm.formats.configs import configs
+from jssm.formats.configs import Config
 from jssm.inference.engine import Engine
 
 SETTLE_SECONDS = 0.05  # lets the other side's threads stop spinning
@@ -53,11 +53,9 @@ def _peer_process() -> concurrent.futures.Executor:
     return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def random_file(shape: str, file_type: str) -> Path:
-    """A file of a shape in `configs/`, made once and kept in the cache folder."""
-    if shape not in configs():
-        raise ValueError(f"there is no shape {shape!r}: choose from {', '.join(configs())}")
-    path = cache_folder("benchmark") / f"{shape}-{file_type}.gguf"
+def random_file(shape: Config, file_type: str) -> Path:
+    """A file of random weights, made once and kept in the cache folder."""
+    path = cache_folder("benchmark") / f"{shape.name}-{file_type}.gguf"
     if path.exists():
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +66,7 @@ def random_file(shape: str, file_type: str) -> Path:
             ).result()
             os.replace(f"{folder}/part", path)
     else:
-        write_random(path, configs()[shape], file_type)
+        write_random(path, shape, file_type)
     return path
 
 

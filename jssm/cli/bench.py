@@ -40,11 +40,18 @@ def bench(
 ) -> None:
     """Time a model beside llama.cpp, on every core that this process may use."""
     from jssm.benchmark import compare
+    from jssm.formats.configs import configs
     from jssm.formats.sources import locate
 
     if model and shape:
         raise click.UsageError("give --model or --shape, not both")
-    path = compare.random_file(shape, file_type.upper()) if shape else locate(options.model_or_demo(model))
+    if shape and shape not in configs():
+        raise ValueError(f"there is no shape {shape!r}: choose from {', '.join(configs())}")
+    path = (
+        compare.random_file(configs()[shape], file_type.upper())
+        if shape
+        else locate(options.model_or_demo(model))
+    )
     if peer and not compare.has_peer():
         click.echo("llama-cpp-python is not installed, so only jssm is timed.", err=True)
     workloads = {name: SWEEP[name] for name in only} or (SWEEP if sweep else HEADLINE)

@@ -40,6 +40,8 @@ def prefill(
     with _tuned_for_caller(state):
         if _is_traced(_any_array(state)) or _is_traced(tokens) or _is_traced(length):
             state, last = _last_hidden(model, state, tokens, valid_count(length, len(tokens)))
+        elif _count(length, len(tokens)) == 1:
+            return _step(model, state, np.asarray(tokens)[0])
         else:
             last = np.zeros(model.embedding.shape[1], _dtype(state))
             for piece, count in pieces(tokens[: _count(length, len(tokens))]):

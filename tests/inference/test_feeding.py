@@ -111,6 +111,7 @@ def test_a_new_length_compiles_nothing(tiny, caplog):
     model = jssm.load(tiny("plamo2"))
     state = jssm.init_state(model)
     jssm.prefill(model, state, TOKENS[: CHUNK + 40])
+    jssm.step(model, state, 0)
     with jax.log_compiles():
         for length in (1, 7, 30, 100, 700):
             jssm.prefill(model, state, TOKENS[:length])

@@ -10,7 +10,7 @@ from numba.extending import register_jitable
 from jssm.kernels.cpu.memory import atomic, atomic_peek, invoke, peek, poke, relax
 
 MAX_THREADS = 256
-LINGER = 20_000  # spins: some tenths of a millisecond
+LINGER = 4000  # spins: longer than the gaps in a decode step, yet short, since XLA may want the thread back
 
 # The board's words. Those that different threads write lie two cache lines apart.
 LINE = 16
