@@ -11,7 +11,7 @@ from jssm.kernels.layouts import LAYOUTS, PANEL, WIDENED, Layout
 
 FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(jnp.bfloat16)}
 TABULATED = frozenset(
-    "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S IQ4_NL IQ4_XS TQ1_0 MXFP4 NVFP4".split()  # noqa: SIM905
+    "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 MXFP4 NVFP4".split()  # noqa: SIM905
 )
 """Types whose weights are small integers from a table, times a scale that 16 or more of them share."""
 

@@ -7,6 +7,7 @@ All types are one formula, in which a group is 16 or 32 neighbouring weights of 
 
 import dataclasses
 import functools
+import itertools
 from typing import Literal
 
 PANEL = 32
@@ -28,10 +29,11 @@ class Integers:
     planes: tuple[Plane, ...]
     zero: int = 0
     twos_complement: bool = False  # flip the top bit before taking off `zero`
+    table: tuple[int, ...] = ()  # or replace the four bits with this byte
 
     @property
     def bits(self) -> int:
-        return sum(plane.bits for plane in self.planes)
+        return 8 if self.table else sum(plane.bits for plane in self.planes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,22 +57,27 @@ class Layout:
         """Weights in a block."""
         return len(self.codes.planes[0].positions)
 
+    @property
+    def _planes(self) -> list[Plane]:
+        return [
+            plane for each in (self.codes, self.subscales, self.suboffsets) if each for plane in each.planes
+        ]
+
     @functools.cached_property
     def size(self) -> int:
         """Bytes in a block."""
-        integers = [each for each in (self.codes, self.subscales, self.suboffsets) if each]
-        bits = sum(plane.bits * len(plane.positions) for each in integers for plane in each.planes)
+        bits = sum(plane.bits * len(plane.positions) for plane in self._planes)
         return bits // 8 + sum(number.size for number in (self.scale, self.offset) if number)
 
     @functools.cached_property
     def words(self) -> tuple[range, ...]:
-        """A block's bytes, cut into the units that a panel interleaves: a float, or four other bytes."""
-        floats = {number.byte: number.size for number in (self.scale, self.offset) if number}
-        words, start = [], 0
-        while start < self.size:
-            words.append(range(start, start + floats.get(start, 4)))
-            start = words[-1].stop
-        return tuple(words)
+        """A block's bytes, cut into the units that a panel interleaves: a float, or up to four of a plane."""
+        floats = [number.byte for number in (self.scale, self.offset) if number]
+        edges = sorted({*floats, *(min(plane.positions) // 8 for plane in self._planes), self.size})
+        fields = itertools.pairwise(edges)
+        return tuple(
+            range(start, min(start + 4, end)) for first, end in fields for start in range(first, end, 4)
+        )
 
 
 def _runs(byte: int, bits: int, run: int, count: int, first: int = 0) -> Plane:
@@ -109,8 +116,13 @@ def _q4_k_family(*planes: Plane) -> Layout:
     )
 
 
+def _iq4(byte: int, count: int) -> Integers:
+    values = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+    return Integers((_runs(byte, 4, 16, count),), zero=128, table=tuple(value + 128 for value in values))
+
+
 WIDENED = "widened"
-"""The layout that takes, without loss, the types that look their codes up in tables."""
+"""The layout that takes, without loss, the types that no other describes."""
 
 LAYOUTS: dict[str, Layout] = {
     "Q8_0": Layout(32, _int8(2, 32), Float(0)),
@@ -140,6 +152,8 @@ LAYOUTS: dict[str, Layout] = {
         scale=Float(208),
         subscales=_int8(192, 16),
     ),
+    "IQ4_NL": Layout(32, _iq4(2, 32), Float(0)),
+    "IQ4_XS": Layout(32, _iq4(8, 256), Float(0), Integers((_runs(4, 4, 1, 8), _runs(2, 2, 1, 8)), zero=32)),
     "TQ2_0": Layout(32, Integers((_runs(0, 2, 32, 256),), zero=1), Float(64)),
     WIDENED: Layout(16, _int8(4, 16), Float(0, size=4)),
 }

@@ -39,10 +39,9 @@ class Matrix:
 
     def take(self, rows: Int[Array, " T"], dtype: Any = jnp.float32) -> Float[Array, "T columns"]:
         """Dequantize some rows, which must exist."""
-        panel, row = jnp.divmod(rows, PANEL)
         if self.layout is None:
-            return self.data[panel, :, row].astype(dtype)
-        layout = LAYOUTS[self.layout]
+            return _rows_kernel(self.data, None, rows)[1].astype(dtype)
+        layout, (panel, row) = LAYOUTS[self.layout], jnp.divmod(rows, PANEL)
         blocks = self.data[panel[:, None], :, jnp.asarray(_byte_order(layout))[row]]
         return _dequantize(layout, blocks, dtype).swapaxes(1, 2).reshape(len(rows), self.shape[1])
 
@@ -80,7 +79,7 @@ def _dequantize(layout: Layout, blocks: UInt8[Array, "a bytes b"], dtype: Any) -
             byte, bit = np.divmod(np.array(plane.positions, np.int32), 8)
             value ^= (blocks[:, byte] >> bit.astype(np.uint8)[None, :, None] & 2**plane.bits - 1) << filled
             filled += plane.bits
-        return value.astype(dtype) - spec.zero
+        return (jnp.array(spec.table)[value] if spec.table else value).astype(dtype) - spec.zero
 
     def per_weight(number: layouts.Float, factors: layouts.Integers | None) -> Array:
         # Joined by hand: XLA folds a constant's widening bitcast wrongly.
@@ -110,4 +109,9 @@ def product(
     return state, lax.collapse(y, -2)[..., :rows]
 
 
+def float_rows(data: Array, state: None, rows: Int[Array, "*T"]) -> tuple[None, Array]:
+    return state, data[rows // PANEL, :, rows % PANEL]
+
+
+_rows_kernel = Kernel(float_rows, cpu="jssm.kernels.cpu.product:float_rows")
 _kernel = Kernel(product, cpu="jssm.kernels.cpu.product:product")

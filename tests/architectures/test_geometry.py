@@ -48,7 +48,7 @@ def test_every_tensor_type_in_one_file(tmp_path):
     }
     write_random(tmp_path / "dense", dataclasses.replace(SHAPES["mamba2"], keys=SHAPES["mamba2"].keys | keys))
     tensors = {f"blk.{i}.ssm_out.weight": (random_rows(kind, 256, 256), kind) for i, kind in enumerate(types)}
-    tensors["token_embd.weight"] = random_rows("IQ4_XS", 301, 256), "IQ4_XS"
+    tensors["token_embd.weight"] = random_rows("IQ3_S", 301, 256), "IQ3_S"
     tensors["output_norm.weight"] = random_rows("Q8_0", 1, 256)[0], "Q8_0"
     path = rewrite(tmp_path / "dense", tmp_path / "mixed", tensors=tensors)
     assert_close(logits_of(path), oracle.Model(path).logits(TOKENS), 2e-3)

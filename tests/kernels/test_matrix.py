@@ -83,6 +83,7 @@ def test_what_is_not_finite_stays_so(form, value):
         ("Q8_0", ONE + b"\x7f" * 32),
         ("Q4_K", ONE + bytes(2) + b"\xff" * 140),
         ("Q5_K", ONE + bytes(2) + b"\xff" * 172),
+        ("IQ4_XS", ONE + bytes(134)),
         ("Q6_K", bytes(192) + b"\x80" * 16 + ONE),
     ],
     ids=lambda each: each if isinstance(each, str) else "largest",

@@ -20,6 +20,7 @@ from jssm.kernels.cpu.simd import (
     load,
     load_column,
     maximum,
+    prefetch,
     scratch,
     shape,
     store,
@@ -81,6 +82,8 @@ def _attend(width: int, lanes: int) -> Task:
                     for d in range(width):
                         column = load(keys, (group, first + key, d), ROWS, 1, count)
                         sums = fma(column, load(queries, (group, tile, d, 0), 1, lanes), sums)
+                        prefetch(keys, (group, first + key + 2 * ROWS, d * ROWS), 0, 1)
+                        prefetch(values, (group, first + key, d * ROWS), 0, 1)
                     store(scores, (key, 0), sums)
 
                 old_top = top

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from jssm.kernels.cpu.macros import F32, I16, I32, I64, Ref, Tile, builder
-from jssm.kernels.cpu.simd import from_float16, full, load, load_as
+from jssm.kernels.cpu.simd import from_float16, full, load, load_as, look_up_bytes
 from jssm.kernels.layouts import PANEL, Float, Integers, Layout
 
 EACH_BYTE = 0x01010101
@@ -22,10 +22,10 @@ def _look_up(table: list[int], index: Any) -> Any:
     return load(Ref(I64, start, (len(table),)), index)
 
 
-def _locate(layout: Layout, position: int) -> tuple[int, int]:
-    """The word that holds a bit of the block, as its first byte, and the bit's place in it."""
-    start = next(word.start for word in layout.words if position // 8 in word)
-    return start, position - 8 * start
+def _locate(layout: Layout, position: int) -> tuple[int, int, int]:
+    """The first byte and the size of the word that holds a bit of the block, and the bit's place in it."""
+    word = next(word for word in layout.words if position // 8 in word)
+    return word.start, len(word), position - 8 * word.start
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,12 +70,16 @@ class Reader:
         for plane in spec.planes:
             # Groups differ only in where they start, so a loop over them reads one table.
             starts = plane.positions[::per_group]
-            bytes_, bits = zip(*(_locate(self.layout, each) for each in starts), strict=True)
-            byte, bit = _locate(self.layout, plane.positions[first])
-            word = self._word(I32, 4, _look_up(list(bytes_), self.group) + (byte - bytes_[0]))
+            bytes_, _, bits = zip(*(_locate(self.layout, each) for each in starts), strict=True)
+            byte, size, bit = _locate(self.layout, plane.positions[first])
+            word = self._word(
+                ir.IntType(8 * size), size, _look_up(list(bytes_), self.group) + (byte - bytes_[0])
+            ).astype(I32)
             word >>= _look_up(list(bits), self.group) + (bit - bits[0])
             if per_group > 1 and plane.positions[1] - plane.positions[0] == 1:
                 word = (word & 0xF) * 0x204081  # four neighbouring bits, to a byte each
             field = (word & ones * (2**plane.bits - 1)) << filled
             value, filled = field if value is None else value | field, filled + plane.bits
+        if spec.table:
+            return look_up_bytes(spec.table, value)
         return value ^ ones * 128 if spec.twos_complement else value

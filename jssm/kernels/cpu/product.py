@@ -39,6 +39,26 @@ def product(matrix: Matrix, state: None, x: jax.Array, *, in_place: bool) -> Any
     return state, y[: len(tokens), : matrix.shape[0]].reshape(*x.shape[:-1], -1)
 
 
+def float_rows(data: jax.Array, state: None, rows: jax.Array, *, in_place: bool) -> Any:
+    """XLA's own gather would first widen the whole of a bfloat16 matrix."""
+    if data.dtype != jnp.bfloat16 or data.shape[2:] != (PANEL,):
+        raise UncoveredError
+    result = jax.ShapeDtypeStruct((rows.size, data.shape[1]), data.dtype)
+    how = Launch(rows.size, result.size, [result])
+    (taken,) = launch(_float_rows, how, data, jnp.clip(rows.ravel(), 0, len(data) * PANEL - 1))
+    return state, taken.reshape(*rows.shape, -1)
+
+
+def _float_rows() -> Task:
+    def task(index: int, buffers: Any) -> None:
+        data, rows, taken = buffers
+        row = load(rows, index)
+        for k in range(shape(data)[1]):
+            store(taken, (index, k), load(data, (row // PANEL, k, row % PANEL)))
+
+    return task
+
+
 def _float_product(dtype: str, rows: int) -> Task:
     lanes = tile_lanes(rows)
     convert = {"float16": simd.from_float16, "bfloat16": simd.from_bfloat16}.get(dtype, lambda x: x)

@@ -324,3 +324,21 @@ def dot_quads(total: Tile, x: Tile, y: Tile) -> Tile:
         return _accumulate(total, _multiply_pairs(pairs, pairs.type([1] * 2 * host.LANES)))
 
     return _by_register(emit, total, x, y)
+
+
+def look_up_bytes(table: tuple[int, ...], indices: Tile) -> Tile:
+    """Replace each byte, which is below 16, with that entry of `table`."""
+
+    def emit(words: ir.Value) -> ir.Value:
+        index, entries = _as(I8, words), lanes_of(I8, 4 * host.LANES)(list(table) * (host.LANES // 4))
+        if host.LANES > 4 or host.ARM:
+            name = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1.v16i8"}[
+                host.LANES
+            ]
+            return builder().bitcast(call(f"llvm.{name}", index.type, entries, index), words.type)
+        found = broadcast(table[0], I8, 1, 16)
+        for i in range(1, 16):
+            found = where(Tile([index]) >= i, table[i], found)
+        return found.view(I32).rows[0]
+
+    return _by_register(emit, indices)

@@ -15,7 +15,7 @@ ON_EACH_HOST = [
     "--ignore=tests/kernels/cpu",
     "-k",
     "tuned and (bias or padding_does_not_decay or in_pieces or alone) or 8_bit or float16 or overflow"
-    " or tuned and test_product and (Q8_0 or Q4_K or Q5_0 or Q6_K or F16)",
+    " or tuned and test_product and (Q8_0 or Q4_K or Q5_0 or Q6_K or IQ4_XS or F16)",
 ]
 AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
 
