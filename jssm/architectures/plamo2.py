@@ -24,6 +24,9 @@ def build(file: Checkpoint) -> Model:
     file.require("feed_forward_length", all(hidden), "at least 1")
     file.ignore(*parts.ATTENTION_KEYS)
 
+    if len(counts := set(heads) - {0}) == 1:  # for `save`: llama.cpp fails on a list that starts with 0
+        file.metadata = file.metadata.updated({"plamo2.attention.head_count": counts.pop()})
+
     blocks: list[Block] = []
     for i, layer in enumerate(parts.layers(file)):
         mixer = (

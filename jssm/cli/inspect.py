@@ -24,7 +24,7 @@ def inspect(model: str | None, sliding_window: int | None) -> None:
     header = read_header(options.model_or_demo(model))
     file = open_checkpoint(header, sliding_window)
     skeleton = abstract_weights(header, outline(file))
-    keys, prefix = file.metadata.values, f"{file.architecture}."
+    keys, prefix = header.metadata.values, f"{file.architecture}."
     mixers = collections.Counter(type(block.mixer).__name__ for block in skeleton.blocks)
     tokenizer = " / ".join(
         str(keys[key]) for key in ("tokenizer.ggml.model", "tokenizer.ggml.pre") if key in keys

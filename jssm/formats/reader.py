@@ -38,7 +38,9 @@ class Metadata:
         return f"Metadata({self.values.get('general.name')!r})"
 
     def updated(self, values: dict[str, Any]) -> "Metadata":
-        return Metadata(self.values | values, self.types)
+        return Metadata(
+            self.values | values, {key: kind for key, kind in self.types.items() if key not in values}
+        )
 
     def get(self, key: str, kind: type, default: Any = ..., *, of: type | None = None) -> Any:
         """A key's value, which must be a `kind` (for a list, `of` items), and present unless defaulted."""

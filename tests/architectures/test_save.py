@@ -42,3 +42,18 @@ def test_a_failed_save_leaves_the_old_file(tiny, tmp_path):
     with pytest.raises(RuntimeError, match="deleted"):
         jssm.save(path, model)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+@pytest.mark.parametrize("shape", ["mamba", "mamba2", "plamo2-odd"])
+def test_llama_cpp_runs_what_is_saved(tiny, tmp_path, shape):
+    llama_cpp = pytest.importorskip("llama_cpp")
+    model, tokens = jssm.load(tiny(shape)), list(range(40))
+    jssm.save(tmp_path / "saved", model)
+    peer = llama_cpp.Llama(str(tmp_path / "saved"), logits_all=True, verbose=False, type_k=0, type_v=0)
+    peer.eval(tokens)
+    oracle.assert_close(jssm.forward(model, jssm.init_state(model), tokens)[1], peer.scores[:40], 1e-4)
+
+
+def test_a_list_of_head_counts_is_saved_as_the_number_that_llama_cpp_needs(tiny, tmp_path):
+    jssm.save(tmp_path / "saved", jssm.load(tiny("plamo2-odd")))
+    assert contents(tmp_path / "saved")[0]["plamo2.attention.head_count"] == ([gguf.GGUFValueType.UINT32], 3)

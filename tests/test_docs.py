@@ -1,0 +1,13 @@
+import re
+
+import pytest
+
+from tests.files import ROOT
+
+
+@pytest.mark.parametrize(("page", "result"), [("README.md", "logits"), ("docs/library.md", "sensitivity")])
+def test_the_examples_run(page, result):
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
+        exec(example, names)
+    assert result in names
