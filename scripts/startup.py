@@ -43,7 +43,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as cache:
             for run in ("first", "second"):
                 print(
-                    f"{path.name} ({path.stat().st_size / 1e6:.0f} MB), {run} run: {generate(path, prompt, cache)}"
+                    f"{path.name} ({path.stat().st_size / 1e6:.0f} MB), {run} run:",
+                    generate(path, prompt, cache),
                 )
 
     path = random_file(configs()["mamba2-130m"], "Q8_0")
@@ -51,9 +52,7 @@ def main() -> None:
         seconds, peak = map(
             float, subprocess.check_output([sys.executable, "-c", PREFILL, path, str(count)]).split()
         )
-        print(
-            f"prefill of {count:,}: {seconds:.2f} s, {count / seconds:.0f} tokens/s, peak {peak * 1024 / 1e6:.0f} MB"
-        )
+        print(f"prefill of {count:,}: {count / seconds:.0f} tokens/s, peak {peak * 1024 / 1e6:.0f} MB")
 
 
 if __name__ == "__main__":

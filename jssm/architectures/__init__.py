@@ -1,7 +1,9 @@
 """One file for each GGUF architecture, whose `build` turns its keys and tensors into a `Model`."""
 
 import dataclasses
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import jax
 
@@ -23,10 +25,11 @@ BUILDERS: dict[str, Callable[[Checkpoint], Model]] = {
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Origin:
-    """A model's keys, and the slot of each of its tensors."""
+    """A model's keys, the slot of each of its tensors, and the layers that they describe."""
 
     metadata: Metadata
     slots: tuple[Slot, ...] = dataclasses.field(hash=False)
+    structure: Any = dataclasses.field(compare=False)  # the rest of the model's tree repeats it
 
 
 def outline(file: Checkpoint) -> Model:
@@ -37,8 +40,8 @@ def outline(file: Checkpoint) -> Model:
         )
     model = BUILDERS[file.architecture](file)
     file.finish()
-    slots = tuple(map(slot_of, jax.tree.leaves(model, is_tensor)))
-    return dataclasses.replace(model, origin=Origin(file.metadata, slots))
+    leaves, structure = jax.tree.flatten(model, is_tensor)
+    return dataclasses.replace(model, origin=Origin(file.metadata, tuple(map(slot_of, leaves)), structure))
 
 
 def open_checkpoint(
@@ -53,7 +56,7 @@ def open_checkpoint(
         )
     if sliding_window is not None:
         key = f"{metadata.get('general.architecture', str)}.attention.sliding_window"
-        metadata = metadata.updated({key: sliding_window})
+        metadata = metadata.updated({key: operator.index(sliding_window)})
     return Checkpoint(metadata, header.tensors, activation_bits)
 
 
@@ -73,11 +76,11 @@ def save(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
 
     Weights keep their values exactly, unless `matrix_type` ("Q8_0", say) names a type to round them to.
     """
-    origin, leaves = model.origin, jax.tree.leaves(model, is_tensor)
-    if not isinstance(origin, Origin) or [leaf.shape for leaf in leaves] != [
-        slot.shape for slot in origin.slots
-    ]:
-        raise ValueError("only a model with the layers and shapes that it was loaded with can be saved")
+    origin = model.origin
+    leaves, structure = jax.tree.flatten(dataclasses.replace(model, origin=None), is_tensor)
+    same_layers = isinstance(origin, Origin) and origin.structure == structure
+    if not same_layers or [leaf.shape for leaf in leaves] != [slot.shape for slot in origin.slots]:
+        raise ValueError("only weights may change before saving: the file's keys fix the layers and shapes")
     weights, tensors = {}, {}
     for slot, leaf in zip(origin.slots, leaves, strict=True):
         name = slot.saved_as or slot.name

@@ -12,7 +12,9 @@ class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)
-        except (ModelError, ValueError) as error:
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (ModelError, ValueError, OSError) as error:
             raise click.ClickException(str(error)) from error
 
 

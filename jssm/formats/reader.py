@@ -128,7 +128,7 @@ def read_header(source: Source) -> Header:
         fields = {name: field for name, field in reader.fields.items() if not name.startswith("GGUF.")}
         values = {name: _contents(field) for name, field in fields.items()}
     except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from error
+        raise ModelError(f"cannot read {path}: {error.strerror or error}") from error
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
     except (ValueError, KeyError, IndexError, OverflowError, struct.error) as error:

@@ -32,6 +32,7 @@ def write_gguf(
 ) -> None:
     """Write one tensor at a time, as `contents` gives its bytes. `path` changes only once all is written."""
     target = Path(path).expanduser().resolve()
+    target.parent.stat()  # so that an error names the folder, not a temporary file
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         writer = gguf.GGUFWriter(Path(folder) / target.name, metadata.values["general.architecture"])
         for key, value in metadata.values.items():

@@ -8,15 +8,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jssm.inference.feeding import step
-from jssm.inference.sampling import Sampling, sample
+from jssm.inference.sampling import NO_TOKEN, Sampling, sample
 from jssm.model import Model, State
 from jssm.pytree import pytree
 
 BURST = 64
 """The most tokens that one call of `decode` gives."""
-
-NOT_FINITE = -1
-"""Stands for a token where the logits were not all finite. It stops decoding."""
 
 
 @pytree
@@ -34,7 +31,7 @@ def choose(
 ) -> Cursor:
     key, now = jax.random.split(key)
     token = sample(settings, now, logits, seen)
-    return Cursor(jnp.where(jnp.isfinite(logits).all(), token, NOT_FINITE), key, seen.at[token].set(True))
+    return Cursor(token, key, seen.at[token].set(True))
 
 
 @functools.partial(jax.jit, donate_argnames=("state", "cursor"))
@@ -46,12 +43,12 @@ def decode(
     ends: Bool[Array, " V"],
     limit: Int[Array, ""],
 ) -> tuple[State, Cursor, Int[Array, " BURST"], Int[Array, ""]]:
-    """Feed and choose until `limit` tokens, or one in `ends`, are chosen. Gives them, and their count."""
+    """Feed and choose until `limit` tokens, an end or `NO_TOKEN` are chosen. Gives them, and their count."""
     Carry = tuple[State, Cursor, Array, Array]
 
     def goes_on(carry: Carry) -> Array:
         _, cursor, _, count = carry
-        return (count < jnp.minimum(limit, BURST)) & (cursor.token != NOT_FINITE) & ~ends[cursor.token]
+        return (count < jnp.minimum(limit, BURST)) & (cursor.token != NO_TOKEN) & ~ends[cursor.token]
 
     def advance(carry: Carry) -> Carry:
         state, cursor, tokens, count = carry

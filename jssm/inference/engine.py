@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
@@ -14,8 +15,9 @@ from jssm.architectures import load
 from jssm.errors import ModelError
 from jssm.formats.sources import Source
 from jssm.inference import feeding
-from jssm.inference.decoding import BURST, NOT_FINITE, choose, decode
-from jssm.inference.sampling import Sampling
+from jssm.inference.decoding import BURST, choose, decode
+from jssm.inference.sampling import NO_TOKEN, Sampling
+from jssm.kernels import Cache
 from jssm.model import Model, State, init_state
 from jssm.text import StreamDecoder, Tokenizer
 
@@ -45,7 +47,7 @@ class Score:
 
     @property
     def perplexity(self) -> float:
-        return float(np.exp(-self.logprobs.mean(dtype=np.float64)))
+        return float(np.exp(-self.logprobs.mean(dtype=np.float64))) if self.logprobs.size else np.nan
 
 
 class Engine:
@@ -61,7 +63,10 @@ class Engine:
     def generate(
         self, prompts: Iterable[Prompt], max_new_tokens: int = 128, **options: Any
     ) -> list[Completion]:
-        """One completion for each prompt, in order. The options are those of `stream`."""
+        """One completion for each prompt, in order. The options are those of `stream`.
+
+        Each depends only on its own prompt, so several samples of one prompt need several seeds.
+        """
         streams = [self.stream(prompt, max_new_tokens, **options) for prompt in _several(prompts)]
         return [
             Completion(
@@ -74,7 +79,7 @@ class Engine:
         self, prompt: Prompt, max_new_tokens: int = 128, *, seed: int = 0, **sampling: Any
     ) -> Iterator[Completion]:
         """A completion in parts, as it is made. `sampling` sets the fields of `Sampling`."""
-        if max_new_tokens < 0:
+        if operator.index(max_new_tokens) < 0:
             raise ValueError(f"max_new_tokens must be 0 or more, not {max_new_tokens}")
         tokens = self._tokens(prompt) or [self.tokenizer.bos_id]
         if tokens == [None]:
@@ -88,15 +93,24 @@ class Engine:
     def _tokens(self, prompt: Prompt) -> list[Any]:
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
+        if np.ndim(prompt) != 1:
+            raise TypeError(f"each prompt must be a string or a list of token ids, not {prompt!r:.40}")
         return feeding.checked_tokens(self.model, prompt, ndim=1).tolist()
 
     def _fresh_state(self, tokens: int) -> State:
         return init_state(self.model, capacity=max(LEAST_CAPACITY, 1 << (tokens - 1).bit_length()))
 
+    def _with_room(self, state: State, tokens: int) -> State:
+        """Caches grow as the text does, so a generous `max_new_tokens` costs nothing."""
+        if all(tokens <= (each.capacity or tokens) for each in state if isinstance(each, Cache)):
+            return state
+        pairs = zip(state, self._fresh_state(tokens), strict=True)
+        return tuple(old.moved_into(new) if isinstance(old, Cache) else old for old, new in pairs)
+
     def _parts(self, bursts: Iterator[list[int]]) -> Iterator[Completion]:
         decoder = StreamDecoder(self.tokenizer)
         for tokens in bursts:
-            if tokens[-1] == NOT_FINITE:
+            if tokens[-1] == NO_TOKEN:
                 raise ModelError(
                     "the model gave logits that are not finite: its weights are probably damaged"
                 )
@@ -113,18 +127,19 @@ class Engine:
             return
         seen, ends = np.zeros((2, self.model.vocabulary_size), bool)
         seen[prompt] = ends[list(self.tokenizer.end_ids)] = True
-        state, logits = feeding.prefill(self.model, self._fresh_state(len(prompt) + remaining), prompt)
+        state, logits = feeding.prefill(self.model, self._fresh_state(len(prompt)), prompt)
         cursor = choose(settings, jax.random.key(seed), seen, logits)
         yield [int(cursor.token)]
-        remaining, limit = remaining - 1, 1
+        remaining, limit, fed = remaining - 1, 1, len(prompt)
         while remaining:
+            state = self._with_room(state, fed + min(limit, remaining))
             started = time.perf_counter()
             state, cursor, tokens, count = decode(
                 self.model, state, cursor, settings, ends, min(limit, remaining)
             )
             burst = np.asarray(tokens)[: int(count)].tolist()
             limit = int(np.clip(len(burst) * BURST_SECONDS / (time.perf_counter() - started), 1, BURST))
-            remaining -= len(burst)
+            remaining, fed = remaining - len(burst), fed + len(burst)
             yield burst
 
     def _score(self, text: Prompt) -> Score:

@@ -38,16 +38,17 @@ def prefill(
     """Feed the first `length` tokens, or all. Gives the logits after the last of them, or zeros if none."""
     tokens = _checked(model, state, tokens, length, ndim=1)
     with _tuned_for_caller(state):
-        if _is_traced(_any_array(state)) or _is_traced(tokens) or _is_traced(length):
-            state, last = _last_hidden(model, state, tokens, valid_count(length, len(tokens)))
-        elif _count(length, len(tokens)) == 1:
-            return _step(model, state, np.asarray(tokens)[0])
-        else:
-            last = np.zeros(model.embedding.shape[1], _dtype(state))
-            for piece, count in pieces(tokens[: _count(length, len(tokens))]):
-                previous, (state, last) = last, _last_hidden(model, state, piece, count)
-                jax.block_until_ready(previous)  # or the states of queued pieces pile up
-        return state, _logits(model, last)
+        if _any_traced(state, tokens, length):
+            return _prefill(model, state, tokens, valid_count(length, len(tokens)))
+        tokens, last = np.asarray(tokens)[: _count(length, len(tokens))], None
+        if len(tokens) == 1:
+            return _step(model, state, tokens[0])
+        for piece, count in pieces(tokens):
+            jax.block_until_ready(last)  # or the states of queued pieces pile up
+            state, _, last = _piece(model, state, piece, count)
+        return state, jnp.zeros(model.vocabulary_size, _dtype(state)) if last is None else _logits(
+            model, last
+        )
 
 
 def forward(
@@ -56,7 +57,14 @@ def forward(
     """Feed the first `length` tokens, or all. Gives the logits after each, and zeros for padding."""
     tokens = _checked(model, state, tokens, length, ndim=1)
     with _tuned_for_caller(state):
-        return _forward(model, state, tokens, valid_count(length, len(tokens)))
+        if _any_traced(state, tokens, length) or not _count(length, len(tokens)):
+            return _forward(model, state, tokens, valid_count(length, len(tokens)))
+        hidden: list[Array] = []
+        for piece, count in pieces(np.asarray(tokens)[: _count(length, len(tokens))]):
+            jax.block_until_ready(hidden[-1:])
+            state, h, _ = _piece(model, state, piece, count)
+            hidden.append(h)
+        return state, _all_logits(model, hidden, len(tokens), np.int32(_count(length, len(tokens))))
 
 
 def pieces(tokens: np.ndarray) -> Iterator[tuple[np.ndarray, np.int32]]:
@@ -91,24 +99,36 @@ def _over_chunks(body: Any, carry: Any, tokens: Int[Array, " T"], length: Array)
 
 
 @jax.jit
-def _last_hidden(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array]:
-    def advance(carry: tuple[State, Array], chunk: tuple[Array, Array]) -> tuple[tuple[State, Array], None]:
-        (state, last), (tokens, count) = carry, chunk
-        state, h = _hidden(model, state, tokens, count)
-        return (state, jnp.where(count > 0, h[count - 1], last)), None
-
-    return _over_chunks(advance, (state, jnp.zeros(model.embedding.shape[1], _dtype(state))), tokens, length)[
-        0
-    ]
+def _piece(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array, Array]:
+    """The new state, every token's hidden vector, and the last valid one's."""
+    state, h = _hidden(model, state, tokens, length)
+    return state, h, h[length - 1]
 
 
 _logits = jax.jit(Model.logits)
 
 
+@functools.partial(jax.jit, static_argnames="steps")
+def _all_logits(model: Model, hidden: list[Array], steps: int, length: Array) -> Float[Array, "T V"]:
+    h = jnp.concatenate(hidden)[:steps]
+    return model.logits(zero_padding(jnp.pad(h, ((0, steps - len(h)), (0, 0))), length))
+
+
+@jax.jit
+def _prefill(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array]:
+    def advance(carry: tuple[State, Array], chunk: tuple[Array, Array]) -> tuple[tuple[State, Array], None]:
+        state, _, last = _piece(model, carry[0], *chunk)
+        return (state, jnp.where(chunk[1] > 0, last, carry[1])), None
+
+    start = tuple(state), jnp.zeros(model.embedding.shape[1], _dtype(state))
+    (state, last), _ = _over_chunks(advance, start, tokens, length)
+    return state, model.logits(last)
+
+
 @jax.jit
 def _forward(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array]:
-    state, h = _over_chunks(lambda state, chunk: _hidden(model, state, *chunk), state, tokens, length)
-    return state, model.logits(zero_padding(lax.collapse(h, 0, 2)[: len(tokens)], length))
+    state, h = _over_chunks(lambda state, chunk: _hidden(model, state, *chunk), tuple(state), tokens, length)
+    return state, _all_logits(model, [lax.collapse(h, 0, 2)], len(tokens), length)
 
 
 def _any_array(state: State) -> Array:
@@ -121,6 +141,10 @@ def _dtype(state: State) -> Any:
 
 def _is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
+
+
+def _any_traced(state: State, tokens: Tokens, length: Any) -> bool:
+    return _is_traced(_any_array(state)) or _is_traced(tokens) or _is_traced(length)
 
 
 def _count(length: Any, steps: int) -> int:
@@ -172,7 +196,7 @@ def _check_state(model: Model, state: State) -> None:
     cache = _first_cache(state)
     capacity = cache.keys.shape[-2] if cache else None
     expected = jax.eval_shape(functools.partial(init_state, capacity=capacity, dtype=_dtype(state)), model)
-    if jax.tree.structure(state) != jax.tree.structure(expected):  # type: ignore[operator]
+    if jax.tree.structure(tuple(state)) != jax.tree.structure(expected):  # type: ignore[operator]
         raise ValueError("this state was not made for this model: their layers differ")
     for (path, found), needed in zip(
         jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jssm.kernels.shapes import in_chunks
+from jssm.kernels.shapes import in_chunks, require_shape
 from jssm.pytree import pytree
+
+NO_TOKEN = -1
 
 SHORTLIST = 64
 """A cut that falls among this many likeliest tokens is found without searching the vocabulary."""
@@ -30,10 +32,10 @@ class Sampling:
     def checked(self) -> "Sampling":
         """These settings in fixed types, or an error that names the one out of range."""
         limits = {
-            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "above 0"),
+            "repetition_penalty": (1e-3 <= self.repetition_penalty <= 1e3, "from 0.001 to 1000"),
             "temperature": (0 <= self.temperature < math.inf, "0 or more"),
             "top_k": (isinstance(self.top_k, numbers.Integral) and self.top_k >= 0, "an integer, 0 or more"),
-            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
+            "top_p": (1e-30 <= self.top_p <= 1, "from 1e-30 to 1"),
             "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
         }
         for name, (holds, needed) in limits.items():
@@ -45,16 +47,24 @@ class Sampling:
 def sample(
     settings: Sampling, key: PRNGKeyArray, logits: Float[Array, " V"], seen: Bool[Array, " V"] | None = None
 ) -> Int[Array, ""]:
-    """Draw a token. `seen` marks those that the repetition penalty applies to."""
+    """Draw a token. `seen` marks those that the repetition penalty applies to.
+
+    A logit of -inf forbids its token. NaN, +inf or no allowed token gives `NO_TOKEN`, which no model takes.
+    """
     logits = jnp.asarray(logits)
+    if logits.ndim != 1:
+        raise ValueError(f"expected one token's logits, not shape {logits.shape}: batch with jax.vmap")
+    usable = (logits < jnp.inf).all() & (logits > -jnp.inf).any()
     if seen is not None:
+        require_shape("seen", jnp.asarray(seen), logits.shape)
         penalty = settings.repetition_penalty
         logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    return lax.cond(
+    token = lax.cond(
         settings.temperature > 1e-30,
         lambda: _draw(key, odds(settings, logits)),
         lambda: likeliest(logits),
     )
+    return jnp.where(usable, token, NO_TOKEN)
 
 
 def likeliest(logits: Float[Array, " V"]) -> Int[Array, ""]:

@@ -26,6 +26,12 @@ class Cache:
         """The most tokens that this cache can take, if there is a limit."""
         return None if self.sliding else self.keys.shape[-2]
 
+    def moved_into(self, larger: "Cache") -> "Cache":
+        """The contents of a cache that has not wrapped around, in the slots of a larger one."""
+        pairs = (larger.keys, self.keys), (larger.values, self.values)
+        keys, values = (new.at[:, : old.shape[1]].set(old) for new, old in pairs)
+        return Cache(keys, values, self.position, larger.sliding)
+
 
 def attend(
     cache: Cache,

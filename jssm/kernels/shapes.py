@@ -41,4 +41,4 @@ def valid_count(length: ArrayLike | None, steps: int) -> Int[Array, ""]:
 def zero_padding(array: Array, length: Int[Array, ""]) -> Array:
     """Zero everything from step `length` on, whatever it held."""
     valid = jnp.arange(len(array), dtype=jnp.int32) < length
-    return jnp.where(jnp.expand_dims(valid, range(1, array.ndim)), array, 0)
+    return jnp.where(jnp.expand_dims(valid, range(1, array.ndim)), array, jnp.zeros((), array.dtype))

@@ -36,6 +36,8 @@ def test_a_failed_save_leaves_the_old_file(tiny, tmp_path):
     path.write_text("old")
     with pytest.raises(ValueError, match="layers and shapes"):
         jssm.save(path, dataclasses.replace(model, blocks=model.blocks[:1]))
+    with pytest.raises(ValueError, match="layers and shapes"):
+        jssm.save(path, dataclasses.replace(model, norm=dataclasses.replace(model.norm, eps=0.1)))
     with pytest.raises(ValueError, match="cannot write matrices as Q4_K"):
         jssm.save(path, model, matrix_type="Q4_K")
     model.norm.weight.delete()

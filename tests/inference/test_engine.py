@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
@@ -61,9 +63,15 @@ def test_logits_that_are_not_finite_stop_generation(tiny, tmp_path):
         jssm.Engine(path).generate(["a"])
 
 
-def test_the_cache_is_sized_for_a_long_request(tiny):
-    (completion,) = jssm.Engine(tiny("plamo2")).generate([[5] * 4090], 10, temperature=0)
-    assert len(completion.tokens) == 10
+@pytest.mark.parametrize("window", [0, 4100])
+def test_the_cache_grows_with_the_text(tiny, window):
+    engine, prompt = jssm.Engine(tiny("plamo2"), sliding_window=window), [5, 6, 7] * 1363
+    parts = engine.stream(prompt, 10**12, temperature=0, repetition_penalty=5)
+    tokens = list(itertools.islice((token for part in parts for token in part.tokens), 30))
+    _, logits = jssm.forward(engine.model, jssm.init_state(engine.model, capacity=5000), prompt + tokens[:-1])
+    for i, row in enumerate(logits[-30:]):
+        seen = np.isin(np.arange(301), prompt + tokens[:i])
+        assert jssm.sample(jssm.Sampling(5.0, 0.0), jax.random.key(0), row, seen) == tokens[i]
 
 
 def test_scores(tiny):

@@ -50,6 +50,7 @@ def test_every_two_way_split(form, model, warm):
 def test_chunks_hand_over(model, path):
     exact, state = oracle.Model(path).logits(TOKENS), jssm.init_state(model)
     assert_close(jssm.forward(model, state, TOKENS)[1], exact, 1e-4)
+    assert_close(jax.jit(jssm.forward)(model, state, TOKENS)[1], exact, 1e-4)
     for length in (CHUNK - 1, CHUNK, CHUNK + 1, len(TOKENS)):
         assert_close(jssm.prefill(model, state, TOKENS[:length])[1], exact[length - 1], 1e-4)
         assert_close(jax.jit(jssm.prefill)(model, state, TOKENS, length)[1], exact[length - 1], 1e-4)
@@ -162,3 +163,10 @@ def test_misuse_is_named(tiny):
         jssm.step(model, jssm.init_state(jssm.load(tiny("mamba2"))), 1)
     with pytest.raises(ValueError, match="must be float32"):
         jssm.init_state(model, dtype=jnp.bfloat16)
+
+
+def test_under_strict_dtype_promotion(form, tiny):
+    model = jssm.load(tiny("plamo2", "Q8_0"))
+    with jax.numpy_dtype_promotion("strict"):
+        _, logits = jax.jit(jssm.forward)(model, jssm.init_state(model, capacity=16), TOKENS[:9], 7)
+    assert_close(jssm.forward(model, jssm.init_state(model), TOKENS[:9], 7)[1], logits, 2e-3)

@@ -61,3 +61,11 @@ def test_greedy_with_a_repetition_penalty(logits, chosen):
 def test_settings_out_of_range_are_named(name, value):
     with pytest.raises(ValueError, match=f"{name} must be"):
         Sampling(**{name: value}).checked()
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize(
+    ("logits", "chosen"), [([0, np.nan], -1), ([0, np.inf], -1), ([-np.inf] * 2, -1), ([-np.inf, 0], 1)]
+)
+def test_logits_that_are_not_finite(temperature, logits, chosen):
+    assert sample(Sampling(temperature=temperature), jax.random.key(0), np.float32(logits)) == chosen

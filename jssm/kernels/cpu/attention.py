@@ -10,11 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jssm.kernels.cpu.elementary import exp
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import ACCUMULATORS, LANES
 from jssm.kernels.cpu.simd import (
     ending_in,
-    exp,
     fma,
     full,
     load,

@@ -6,8 +6,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from jssm.kernels.cpu.instructions import look_up_bytes
 from jssm.kernels.cpu.macros import F32, I16, I32, I64, Ref, Tile, builder
-from jssm.kernels.cpu.simd import from_float16, full, load, load_as, look_up_bytes
+from jssm.kernels.cpu.simd import from_float16, full, load, load_as
 from jssm.kernels.layouts import PANEL, Float, Integers, Layout
 
 EACH_BYTE = 0x01010101

@@ -9,13 +9,13 @@ from typing import Any
 
 import jax
 
+from jssm.kernels.cpu.elementary import exp, silu, softplus
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import ACCUMULATORS, LANES
 from jssm.kernels.cpu.macros import Ref, Tile, macro
 from jssm.kernels.cpu.simd import (
     as_rows,
     ending_in,
-    exp,
     fma,
     full,
     iota,
@@ -24,8 +24,6 @@ from jssm.kernels.cpu.simd import (
     prefetch,
     scratch,
     shape,
-    silu,
-    softplus,
     store,
     transpose,
     where,
@@ -45,8 +43,8 @@ def chunked_scan(weights: Any, state: jax.Array, inputs: Any, aliases: dict[int,
     )
     dt, b, c = (pad_to_multiple(each, 0, CHUNK).swapaxes(0, 1) for each in (dt, b, c))
 
-    overlaps = jax.ShapeDtypeStruct((*b.shape[:2], CHUNK), b.dtype)
-    how = Launch(len(b) * len(x) // CHUNK, CHUNK * b.size, [overlaps])
+    result = jax.ShapeDtypeStruct((*b.shape[:2], CHUNK), b.dtype)
+    how = Launch(len(b) * len(x) // CHUNK, CHUNK * b.size, [result])
     (overlaps,) = launch(_overlaps, how, b, c, size=size)
     how = Launch(heads * width // lanes, 2 * len(x) * state.size, [state, x], aliases)
     operands = state, *weights, x, dt, b, c, overlaps, gates, length[None]

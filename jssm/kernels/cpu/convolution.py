@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jssm.kernels.cpu import simd
+from jssm.kernels.cpu import elementary
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import LANES
-from jssm.kernels.cpu.macros import Tile, macro
+from jssm.kernels.cpu.macros import Ref, Tile, builder, macro
 from jssm.kernels.cpu.simd import full, load, load_transposed, shape, store, sum_rows
 from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.shapes import pad_to_multiple
@@ -35,16 +35,16 @@ def convolve(weights: Any, state: jax.Array, inputs: Any, *, silu: bool, in_plac
 def _convolve(width: int, silu: bool) -> Task:
     @macro
     def activate(x: Tile) -> Tile:
-        return simd.silu(x) if silu else x
+        return elementary.silu(x) if silu else x
 
     @macro
-    def window(state: simd.Ref, xs: simd.Ref, last: Tile, channel: Tile, rows: int) -> Tile:
+    def window(state: Ref, xs: Ref, last: Tile, channel: Tile, rows: int) -> Tile:
         """The `rows` inputs up to step `last`. Those before step 0 are in the state."""
         loaded = []
         for step in (last - back for back in reversed(range(rows))):
             before, since = state.pointer((step + (width - 1), channel)), xs.pointer((step, channel))
-            start = simd.builder().select((step < 0).rows[0], before, since)
-            loaded += load(simd.Ref(xs.element, start, (LANES,)), 0, 1, LANES).rows
+            start = builder().select((step < 0).rows[0], before, since)
+            loaded += load(Ref(xs.element, start, (LANES,)), 0, 1, LANES).rows
         return Tile(loaded)
 
     history = width - 1

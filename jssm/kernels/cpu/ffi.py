@@ -110,7 +110,8 @@ def _register(factory: Callable[..., Task], options: Any, buffers: Any, operand_
     compiled.append(compile_native(_entry, "int64(int64, int64)", name, task=task, unpack=unpack))
     digest = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7]) + 1
     slot = next(s for s in range(digest, digest + SLOTS) if not board[KERNELS + 2 * (s % SLOTS)]) % SLOTS
-    board[KERNELS + 2 * slot : KERNELS + 2 * slot + 2] = digest, compiled[-1].address
+    board[KERNELS + 2 * slot + 1] = compiled[-1].address  # first, since handlers may be reading the table
+    board[KERNELS + 2 * slot] = digest
     return digest
 
 
@@ -169,7 +170,7 @@ def _handler(frame: int) -> int:
         return 0
     for _ in range(atomic_peek(board, pool.AWAKE), seats - 1):
         atomic("add", board, pool.AWAKE, 1)
-        _ask_xla(frame, API_SCHEDULE, context, peek(board, HELPER), board)
+        _ask_xla(frame, API_SCHEDULE, context, peek(board, HELPER), board)  # fails only without a pool
     pool.run(board, entry, frame, tasks, seats)
     return 0
 

@@ -18,6 +18,9 @@ LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4
 ACCUMULATORS = 16 if LANES == 16 or ARM else 8
 """Half of the vector registers: enough sums in flight to hide a multiply's latency."""
 
+VECTOR_REGISTER = "w" if ARM else "v"
+"""Its name in a constraint of inline assembly."""
+
 PREFETCH = 8192
 """Bytes to ask for ahead of a stream: what one core can read while a request is out to memory."""
 

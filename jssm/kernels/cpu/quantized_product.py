@@ -5,21 +5,10 @@ from typing import Any
 from jssm.kernels.cpu import blocks
 from jssm.kernels.cpu.ffi import Task
 from jssm.kernels.cpu.host import PREFETCH
+from jssm.kernels.cpu.instructions import dot_pairs, dot_quads
 from jssm.kernels.cpu.macros import F32, I16, I32, Ref, Tile, broadcast, macro
 from jssm.kernels.cpu.plans import BLOCK, Plan, share, tile_lanes
-from jssm.kernels.cpu.simd import (
-    dot_pairs,
-    dot_quads,
-    ending_in,
-    fma,
-    full,
-    load,
-    load_column,
-    prefetch,
-    scratch,
-    shape,
-    store,
-)
+from jssm.kernels.cpu.simd import ending_in, fma, full, load, load_column, prefetch, scratch, shape, store
 from jssm.kernels.layouts import PANEL
 
 

@@ -10,21 +10,19 @@ import jax
 import jax.numpy as jnp
 
 from jssm.kernels.cpu.chunked_scan import chunked_scan
+from jssm.kernels.cpu.elementary import exp, silu, softplus
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import LANES, PREFETCH
 from jssm.kernels.cpu.macros import Ref, Tile, macro
 from jssm.kernels.cpu.simd import (
     as_rows,
     ending_in,
-    exp,
     fma,
     full,
     load,
     prefetch,
     scratch,
     shape,
-    silu,
-    softplus,
     store,
     sum_lanes,
 )

@@ -1,4 +1,4 @@
-"""The vector operations that kernels are written in: portable LLVM, with the host's dot instructions."""
+"""The vector operations that kernels are written in, as portable LLVM."""
 
 import functools
 import math
@@ -12,7 +12,6 @@ from jssm.kernels.cpu import host
 from jssm.kernels.cpu.macros import (
     F32,
     I8,
-    I16,
     I32,
     I64,
     Ref,
@@ -29,8 +28,6 @@ Index = Any  # an integer for each axis, known at compile time or not
 ROUNDER = 1.5 * 2**23
 """Adding this to a float32 rounds it to an integer, which lands in its low bits."""
 
-_REGISTER = "w" if host.ARM else "v"  # a vector register, to inline assembly
-
 
 def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     """Call an LLVM intrinsic or a C function."""
@@ -43,7 +40,7 @@ def shuffle(x: ir.Value, lanes: Any, y: ir.Value | None = None) -> ir.Value:
     return builder().shuffle_vector(x, y or x, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
-def _join(vectors: list[ir.Value]) -> ir.Value:
+def join(vectors: list[ir.Value]) -> ir.Value:
     while len(vectors) > 1:
         pairs = zip(vectors[::2], vectors[1::2], strict=True)
         vectors = [shuffle(x, range(2 * x.type.count), y) for x, y in pairs]
@@ -124,7 +121,9 @@ def prefetch(ref: Ref, index: Index, ahead: int, size: int, after: Tile | None =
     if after is not None:
         register = shuffle(after.rows[0], range(host.LANES))
         signature = ir.FunctionType(start.type, [start.type, register.type])
-        start = builder().asm(signature, "", f"=r,0,{_REGISTER}", [start, register], side_effect=False)
+        start = builder().asm(
+            signature, "", f"=r,0,{host.VECTOR_REGISTER}", [start, register], side_effect=False
+        )
     for offset in range(ahead, ahead + size, 64):
         line = builder().gep(start, [I64(offset)], source_etype=I8)
         call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
@@ -218,7 +217,7 @@ def _fold(x: Tile, combine: Callable[[Tile, Tile], Tile]) -> Tile:
         low = [i for i in range(count) if i % width < width // 2]
         halves = ([shuffle(x, [i + skip for i in low], y) for x, y in pairs] for skip in (0, width // 2))
         rows, width = combine(*map(Tile, halves)).rows, width // 2
-    return Tile([_join(rows) if len(x.rows) > 1 else builder().extract_element(rows[0], I32(0))])
+    return Tile([join(rows) if len(x.rows) > 1 else builder().extract_element(rows[0], I32(0))])
 
 
 @macro
@@ -239,106 +238,3 @@ def sum_rows(x: Tile) -> Tile:
 @macro
 def sqrt(x: Tile) -> Tile:
     return Tile([call("llvm.sqrt.f32", F32, *x.astype(F32).rows)])
-
-
-@macro
-def exp(x: Tile) -> Tile:
-    """Within 2e-7 near zero, exactly 1 at zero, and exactly 0 below -88."""
-    power = minimum(maximum(x * math.log2(math.e), -127), 128)
-    rounded = power + (ROUNDER + 127)
-    fraction = power - (rounded - (ROUNDER + 127))
-    series: Any = 0.00132647272  # a minimax fit to 2^fraction
-    for coefficient in (0.00967151281, 0.0555073374, 0.240222421, 0.693146978, 1):
-        series = fma(series, fraction, coefficient)
-    return series * (rounded.view(I32) << 23).view(F32)
-
-
-@macro
-def softplus(x: Tile) -> Tile:
-    """max(x, 0) + log(1 + e), with e = exp(-|x|) and log(1 + e) = 2 atanh(e / (2 + e))."""
-    e = exp(0 - magnitude(x))
-    ratio = e / (e + 2)
-    series: Any = 2 / 13
-    for odd in (11, 9, 7, 5, 3, 1):
-        series = fma(series, ratio * ratio, 2 / odd)
-    return fma(series, ratio, maximum(x, 0))
-
-
-@macro
-def silu(x: Tile) -> Tile:
-    return x / (exp(0 - x) + 1)
-
-
-def _by_register(emit: Callable[..., ir.Value], *operands: Tile) -> Tile:
-    """`elementwise` for an instruction that takes exactly one register."""
-
-    def emit_row(*rows: ir.Value) -> ir.Value:
-        parts = [range(first, first + host.LANES) for first in range(0, rows[0].type.count, host.LANES)]
-        return _join([emit(*(shuffle(row, part) for row in rows)) for part in parts])
-
-    return elementwise(emit_row, *operands)
-
-
-def _as(element: ir.IntType, words: ir.Value) -> ir.Value:
-    return Tile([words]).view(element).rows[0]
-
-
-def _accumulate(total: ir.Value, addend: ir.Value) -> ir.Value:
-    # The empty assembly keeps LLVM from regrouping a chain of sums, which would spill every product.
-    result = builder().add(total, addend)
-    signature = ir.FunctionType(result.type, [result.type])
-    return builder().asm(signature, "", f"={_REGISTER},0", [result], side_effect=False)
-
-
-def _multiply_pairs(x: ir.Value, y: ir.Value) -> ir.Value:
-    words = lanes_of(I32, host.LANES)
-    if host.LANES > 4:
-        return call(
-            "llvm.x86." + ("avx512.pmaddw.d.512" if host.LANES == 16 else "avx2.pmadd.wd"), words, x, y
-        )
-    (products,) = (Tile([x]).astype(I32) * Tile([y]).astype(I32)).rows
-    return builder().add(*(shuffle(products, range(first, 2 * host.LANES, 2)) for first in (0, 1)))
-
-
-def dot_pairs(total: Tile, x: Tile, y: Tile) -> Tile:
-    """total + x0 y0 + x1 y1 in each lane, whose words hold two int16."""
-
-    def emit(total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
-        if host.VNNI:
-            return call(f"llvm.x86.avx512.vpdpwssd.{32 * host.LANES}", total.type, total, x, y)
-        return _accumulate(total, _multiply_pairs(_as(I16, x), _as(I16, y)))
-
-    return _by_register(emit, total, x, y)
-
-
-def dot_quads(total: Tile, x: Tile, y: Tile) -> Tile:
-    """total + x0 y0 + ... + x3 y3, for unsigned bytes x of at most BYTE_DOT_BITS and signed bytes y."""
-
-    def emit(total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
-        if host.VNNI:
-            return call(f"llvm.x86.avx512.vpdpbusd.{32 * host.LANES}", total.type, total, x, y)
-        if host.ARM:
-            return call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, _as(I8, x), _as(I8, y))
-        name = "llvm.x86." + ("avx512.pmaddubs.w.512" if host.LANES == 16 else "avx2.pmadd.ub.sw")
-        pairs = call(name, lanes_of(I16, 2 * host.LANES), _as(I8, x), _as(I8, y))
-        return _accumulate(total, _multiply_pairs(pairs, pairs.type([1] * 2 * host.LANES)))
-
-    return _by_register(emit, total, x, y)
-
-
-def look_up_bytes(table: tuple[int, ...], indices: Tile) -> Tile:
-    """Replace each byte, which is below 16, with that entry of `table`."""
-
-    def emit(words: ir.Value) -> ir.Value:
-        index, entries = _as(I8, words), lanes_of(I8, 4 * host.LANES)(list(table) * (host.LANES // 4))
-        if host.LANES > 4 or host.ARM:
-            name = {16: "x86.avx512.pshuf.b.512", 8: "x86.avx2.pshuf.b", 4: "aarch64.neon.tbl1.v16i8"}[
-                host.LANES
-            ]
-            return builder().bitcast(call(f"llvm.{name}", index.type, entries, index), words.type)
-        found = broadcast(table[0], I8, 1, 16)
-        for i in range(1, 16):
-            found = where(Tile([index]) >= i, table[i], found)
-        return found.view(I32).rows[0]
-
-    return _by_register(emit, indices)
