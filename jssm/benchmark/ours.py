@@ -13,19 +13,16 @@ from jax import lax
 from jssm.benchmark.workloads import Workload
 from jssm.inference.engine import Engine
 from jssm.inference.feeding import forward, prefill, step
-from jssm.inference.sampling import likeliest
 from jssm.kernels import Matrix
 from jssm.model import Model, State, init_state
 
 
 @functools.partial(jax.jit, static_argnames="calls", donate_argnames="state")
 def _decode(model: Model, state: State, tokens: jax.Array, calls: int) -> Any:
-    def advance(state: State, token: jax.Array) -> tuple[State, jax.Array]:
-        state, logits = step(model, state, token)
-        return state, likeliest(logits)
-
-    advance_all = jax.vmap(advance) if tokens.ndim else advance
-    return lax.fori_loop(0, calls, lambda _, carry: advance_all(*carry), (state, tokens))
+    """As on the peer's side, every step gives its logits and none is sampled from."""
+    advance = jax.vmap(step, (None, 0, 0)) if tokens.ndim else step
+    logits = jnp.zeros((*tokens.shape, model.vocabulary_size))
+    return lax.fori_loop(0, calls, lambda i, carry: advance(model, carry[0], tokens + i), (state, logits))
 
 
 def _job(engine: Engine, work: Workload) -> Callable[[State], Any]:
