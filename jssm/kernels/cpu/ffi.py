@@ -31,19 +31,11 @@ Task = Callable[[int, tuple[Ref, ...]], None]
 
 TARGET = "jssm_cpu"
 VERSION = 0 | 3 << 32  # 0.3. XLA keeps its layout for as long as it accepts a handler that declares it.
-ELEMENTS = {"float32": F32, "int32": I32, "int8": I8, "uint8": I8} | dict.fromkeys(
-    ("int16", "float16", "bfloat16"), I16
-)
+ELEMENTS = {"float32": F32, "int32": I32, "float16": I16, "bfloat16": I16, "uint8": I8}
 
 # Positions, in 64-bit words, of the fields that we use in the structures of xla/ffi/api/c_api.h.
-FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT, FRAME_ARGUMENTS, FRAME_RESULTS, FRAME_ATTRIBUTES = (
-    1,
-    2,
-    3,
-    9,
-    14,
-    20,
-)
+FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT = 1, 2, 3
+FRAME_ARGUMENTS, FRAME_RESULTS, FRAME_ATTRIBUTES = 9, 14, 20
 BUFFER_DATA, BUFFER_RANK, BUFFER_SHAPE, ARRAY_DATA = 3, 4, 5, 2
 EXTENSION_TYPE, EXTENSION_METADATA, METADATA_VERSION = 1, 3, 3
 API_CREATE_ERROR, API_DESTROY_ERROR, API_SCHEDULE, API_THREAD_COUNT = 6, 8, 17, 18
@@ -53,6 +45,7 @@ CALL_KERNEL, CALL_TASKS, CALL_RESULT_RANK, CALL_SERIAL = range(4)
 
 # Words after the pool's board: the helper, a message, and a hash table of (digest, address) pairs.
 HELPER, MESSAGE, KERNELS, SLOTS = pool.BOARD_WORDS, pool.BOARD_WORDS + 1, pool.BOARD_WORDS + 2, 1 << 14
+NOT_FOUND = 5  # XLA's error code
 NOT_LOADED = b"this program uses a jssm kernel that this process has not compiled"
 
 SERIAL_WORK = 20_000
@@ -84,10 +77,9 @@ def launch(
     aliases = {operand: result for result, operand in how.aliases.items()}
     call = jax.ffi.ffi_call(TARGET, results, vmap_method="expand_dims", input_output_aliases=aliases)
     serial_tasks = how.tasks * SERIAL_WORK // max(how.work, 1)
+    fields = np.array([digest, how.tasks, len(results[0].shape), serial_tasks], np.int64)
     with jax.named_scope(factory.__name__):
-        return list(
-            call(*operands, call=np.array([digest, how.tasks, len(results[0].shape), serial_tasks], np.int64))
-        )
+        return list(call(*operands, call=fields))
 
 
 @functools.cache
@@ -151,7 +143,7 @@ def _handler(frame: int) -> int:
     slot = digest % SLOTS
     while peek(board, KERNELS + 2 * slot) != digest:
         if peek(board, KERNELS + 2 * slot) == 0:
-            return _ask_xla(frame, API_CREATE_ERROR, peek(board, MESSAGE), 5)
+            return _ask_xla(frame, API_CREATE_ERROR, peek(board, MESSAGE), NOT_FOUND)
         slot = (slot + 1) % SLOTS
     entry, tasks = peek(board, KERNELS + 2 * slot + 1), _attribute(frame, CALL_TASKS)
     result = peek(peek(frame, FRAME_RESULTS), 0)
@@ -189,10 +181,8 @@ def _start() -> tuple[np.ndarray | None, list[Any]]:
     llvmlite.binding.add_symbol("jssm_board", address)
 
     helper, handler = (compile_native(function, "int64(int64)") for function in (pool.linger, _handler))
-    board[HELPER], board[MESSAGE] = (
-        helper.address,
-        ctypes.cast(ctypes.c_char_p(NOT_LOADED), ctypes.c_void_p).value,
-    )
+    board[HELPER] = helper.address
+    board[MESSAGE] = ctypes.cast(ctypes.c_char_p(NOT_LOADED), ctypes.c_void_p).value
     try:
         jax.devices("cpu")  # until the backend exists, JAX only queues a registration
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handler.ctypes))

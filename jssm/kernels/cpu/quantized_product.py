@@ -1,4 +1,9 @@
-"""The product of one panel of quantized weights with a block of rounded tokens."""
+"""The product of one panel of quantized weights with a block of rounded tokens.
+
+A slab of columns at a time meets each tile of tokens. Its groups give integer dot products, which become
+floats with the weights' scale (after each group, or after the slab if groups have integer subscales), then
+gain the weights' offsets, and are added to the total with the tokens' scale.
+"""
 
 from typing import Any
 
@@ -59,13 +64,8 @@ def quantized_product(plan: Plan) -> Task:
             multiply = dot_pairs if rounding.form == "int16" else dot_quads
             totals[i % digits] = multiply(totals[i % digits], weights[i // digits].view(I32), word)
             first, end = (lines * done // len(inputs) for done in (i, i + 1))
-            prefetch(
-                data,
-                group_start,
-                ahead + 64 * first,
-                64 * (end - first),
-                None if plan.unpack_first else totals[i % digits],
-            )
+            after = None if plan.unpack_first else totals[i % digits]
+            prefetch(data, group_start, ahead + 64 * first, 64 * (end - first), after)
         return totals[0] + (totals[1] << 8)
 
     @macro
@@ -98,11 +98,9 @@ def quantized_product(plan: Plan) -> Task:
 
     @macro
     def add_slab(total: Tile, part: Tile, scales: Ref, slab: Tile, tile: Tile) -> Tile:
-        return (
-            total + part
-            if rounding.span < rounding.slab
-            else fma(part, load_column(scales, (slab, tile, 0, 0), rows), total)
-        )
+        if rounding.span < rounding.slab:
+            return total + part
+        return fma(part, load_column(scales, (slab, tile, 0, 0), rows), total)
 
     def task(index: int, buffers: Any) -> None:
         data, codes, scales, starts, sums, y = buffers
