@@ -18,6 +18,7 @@ from jssm.inference import feeding
 from jssm.inference.decoding import BURST, choose, decode
 from jssm.inference.sampling import NO_TOKEN, Sampling
 from jssm.kernels import Cache
+from jssm.layers.attention import DEFAULT_CAPACITY
 from jssm.model import Model, State, init_state
 from jssm.text import StreamDecoder, Tokenizer
 
@@ -25,9 +26,6 @@ Prompt = str | Sequence[int]
 
 BURST_SECONDS = 0.05
 """How long the device decodes before it reports back."""
-
-LEAST_CAPACITY = 4096
-"""Attention caches are this size times a power of two, so that few shapes are ever compiled."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +96,8 @@ class Engine:
         return feeding.checked_tokens(self.model, prompt, ndim=1).tolist()
 
     def _fresh_state(self, tokens: int) -> State:
-        return init_state(self.model, capacity=max(LEAST_CAPACITY, 1 << (tokens - 1).bit_length()))
+        """Capacities are powers of two, so that few shapes are ever compiled."""
+        return init_state(self.model, capacity=max(DEFAULT_CAPACITY, 1 << (tokens - 1).bit_length()))
 
     def _with_room(self, state: State, tokens: int) -> State:
         """Caches grow as the text does, so a generous `max_new_tokens` costs nothing."""

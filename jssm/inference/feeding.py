@@ -57,14 +57,14 @@ def forward(
     """Feed the first `length` tokens, or all. Gives the logits after each, and zeros for padding."""
     tokens = _checked(model, state, tokens, length, ndim=1)
     with _tuned_for_caller(state):
-        if _any_traced(state, tokens, length) or not _count(length, len(tokens)):
+        if _any_traced(state, tokens, length) or not (valid := _count(length, len(tokens))):
             return _forward(model, state, tokens, valid_count(length, len(tokens)))
         hidden: list[Array] = []
-        for piece, count in pieces(np.asarray(tokens)[: _count(length, len(tokens))]):
+        for piece, count in pieces(np.asarray(tokens)[:valid]):
             jax.block_until_ready(hidden[-1:])
             state, h, _ = _piece(model, state, piece, count)
             hidden.append(h)
-        return state, _all_logits(model, hidden, len(tokens), np.int32(_count(length, len(tokens))))
+        return state, _all_logits(model, hidden, len(tokens), np.int32(valid))
 
 
 def pieces(tokens: np.ndarray) -> Iterator[tuple[np.ndarray, np.int32]]:
