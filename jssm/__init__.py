@@ -7,32 +7,45 @@ from jssm.errors import ModelError
 
 if TYPE_CHECKING:
     from jssm import kernels
-    from jssm.architectures import load, save
+    from jssm.architectures import load
+    from jssm.formats.adapters import add_adapter, save_adapter
+    from jssm.formats.origin import save
     from jssm.inference.engine import Engine
     from jssm.inference.feeding import forward, prefill, step
     from jssm.inference.sampling import Sampling, sample
+    from jssm.layers.linear import Adapter
     from jssm.model import Model, init_state
+    from jssm.pytree import combine, partition
     from jssm.text import load_tokenizer
 
 __all__ = [
+    "Adapter",
     "Engine",
     "Model",
     "ModelError",
     "Sampling",
+    "add_adapter",
+    "combine",
     "forward",
     "init_state",
     "kernels",
     "load",
     "load_tokenizer",
+    "partition",
     "prefill",
     "sample",
     "save",
+    "save_adapter",
     "step",
 ]
 
 # Names load on first use, so that the command's help does not wait for JAX.
 _HOMES = {
-    "architectures": ("load", "save"),
+    "architectures": ("load",),
+    "formats.adapters": ("add_adapter", "save_adapter"),
+    "formats.origin": ("save",),
+    "layers.linear": ("Adapter",),
+    "pytree": ("combine", "partition"),
     "inference.engine": ("Engine",),
     "inference.feeding": ("forward", "prefill", "step"),
     "inference.sampling": ("Sampling", "sample"),

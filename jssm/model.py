@@ -1,41 +1,46 @@
 """The layer stack, from token ids to logits."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jssm.kernels import Matrix
+from jssm.kernels import Cache
 from jssm.kernels.shapes import zero_padding
 from jssm.layers.base import Length, Mixer, Norm, Stream
+from jssm.layers.linear import Linear
 from jssm.pytree import pytree, static
 
 State = tuple[Any, ...]
-"""One entry for each block: a `RecurrentState`, a `Cache`, or None."""
+"""One entry for each block: a `RecurrentState`, a `Cache`, a pair of them, or None."""
 
 
 @pytree
 class Block:
-    """h + post_norm(mixer(norm(h)))."""
+    """h + scale * post_norm(mixer(norm(h)))."""
 
     norm: Norm
     mixer: Mixer
     post_norm: Norm | None = None
+    scale: float = static(default=1.0)
 
     @jax.jit  # so that like blocks are traced and lowered once
     def __call__(self, state: Any, h: Stream, length: Length) -> tuple[Any, Stream]:
         with jax.named_scope(type(self.mixer).__name__):
             state, y = self.mixer(state, self.norm(h), length)
-            return state, h + (self.post_norm(y) if self.post_norm else y)
+            return state, h + self.scale * (self.post_norm(y) if self.post_norm else y)
 
 
 @pytree
 class Model:
-    embedding: Matrix  # (V, d)
+    embedding: Linear  # (V, d)
     blocks: tuple[Block, ...]
     norm: Norm
-    head: Matrix | None  # (V, d); None if it is the embedding
+    head: Linear | None  # (V, d); None if it is the embedding
+    embedding_scale: float = static(default=1.0)
+    logit_divisor: float = static(default=1.0)
     origin: Any = static(default=None)  # what `save` needs beyond the weights
 
     @property
@@ -46,7 +51,8 @@ class Model:
         """An id outside the vocabulary gives NaN. Padding may hold anything."""
         tokens = zero_padding(tokens, length)
         known = (tokens >= 0) & (tokens < self.vocabulary_size)
-        return jnp.where(known[:, None], self.embedding.take(jnp.where(known, tokens, 0), dtype), jnp.nan)
+        rows = self.embedding_scale * self.embedding.take(jnp.where(known, tokens, 0), dtype)
+        return jnp.where(known[:, None], rows, jnp.nan)
 
     def mix(self, state: State, h: Stream, length: Length) -> tuple[State, Stream]:
         new_state = []
@@ -56,7 +62,16 @@ class Model:
         return tuple(new_state), h
 
     def logits(self, h: Float[Array, "*T d"]) -> Float[Array, "*T V"]:
-        return (self.head or self.embedding) @ self.norm(h)
+        head = self.head or dataclasses.replace(self.embedding, adapters=())
+        return head @ (self.norm(h) / self.logit_divisor)
+
+
+def is_cache(node: Any) -> bool:
+    return isinstance(node, Cache)
+
+
+def caches_of(state: State) -> list[Cache]:
+    return list(filter(is_cache, jax.tree.leaves(state, is_cache)))
 
 
 def init_state(

@@ -10,6 +10,7 @@ Install llama-cpp-python from source, so that it is compiled for this processor.
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -28,14 +29,22 @@ class Case:
         return f"{self.shape.name} {self.file_type}" + (", 8-bit" if self.activation_bits == 8 else "")
 
 
-def reshaped(shape: Config, name: str, keys: dict[str, int]) -> Config:
+def reshaped(shape: Config, name: str, keys: dict[str, Any]) -> Config:
     return dataclasses.replace(shape, name=f"{shape.name}-{name}", keys=shape.keys | keys)
 
 
 MAMBA, MAMBA2, PLAMO = (configs()[name] for name in ("mamba-130m", "mamba2-130m", "plamo-2-1b"))
+GRANITE, FALCON, TINY = (
+    configs()[name] for name in ("granite-4.0-h-350m", "falcon-h1-0.5b", "granite-4.0-h-tiny")
+)
+TEN_LAYERS = {"block_count": 10, "attention.head_count_kv": TINY.keys["attention.head_count_kv"][:10]}
 SUITES: dict[str, tuple[list[Case], Mapping[str, Workload]]] = {
     "headline": (
         [Case(MAMBA, "Q8_0"), *(Case(s, t) for s in (MAMBA2, PLAMO) for t in ("Q8_0", "Q4_K_M"))],
+        HEADLINE,
+    ),
+    "hybrids": (
+        [Case(s, "Q4_K_M") for s in (GRANITE, FALCON, reshaped(TINY, "10-layers", TEN_LAYERS))],
         HEADLINE,
     ),
     "8-bit": ([Case(s, t, 8) for s in (MAMBA, MAMBA2, PLAMO) for t in ("Q4_K_M", "Q4_0")], HEADLINE),

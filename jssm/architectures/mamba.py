@@ -8,32 +8,33 @@ from jssm.model import Model
 
 
 def build(file: Checkpoint) -> Model:
-    file.require("ssm.group_count", file.key("ssm.group_count", int, 0) in (0, 1), "0 or 1")
     return parts.pure_model(file, mixer)
 
 
-def mixer(file: Checkpoint, layer: str) -> Mamba1:
+def mixer(file: Checkpoint, layer: str, *, hybrid: bool = False) -> Mamba1:
+    """In a `hybrid`, the norms are required and the convolution's bias is not."""
+    file.require("ssm.group_count", file.key("ssm.group_count", int, 0) in (0, 1), "0 or 1")
     width, sizes = parts.width(file), parts.scan_sizes(file, has_heads=False)
     return Mamba1(
-        in_proj=file.matrix(layer + "ssm_in.weight", 2 * sizes.inner, width),
+        in_proj=file.linear(layer + "ssm_in", 2 * sizes.inner, width),
         taps=file.array(layer + "ssm_conv1d.weight", sizes.inner, sizes.taps),
-        conv_bias=file.array(layer + "ssm_conv1d.bias", sizes.inner),
-        x_proj=file.matrix(layer + "ssm_x.weight", sizes.rank + 2 * sizes.state, sizes.inner, sensitive=True),
-        norms=_norms(file, layer, sizes),
-        dt_proj=file.matrix(layer + "ssm_dt.weight", sizes.inner, sizes.rank, sensitive=True),
+        conv_bias=(file.optional_array if hybrid else file.array)(layer + "ssm_conv1d.bias", sizes.inner),
+        x_proj=file.linear(layer + "ssm_x", sizes.rank + 2 * sizes.state, sizes.inner, sensitive=True),
+        norms=_norms(file, layer, sizes, required=hybrid),
+        dt_proj=file.linear(layer + "ssm_dt", sizes.inner, sizes.rank, sensitive=True),
         dt_bias=file.array(layer + "ssm_dt.bias", sizes.inner),
         a=file.array(layer + "ssm_a", sizes.inner, sizes.state),
         skip=file.array(layer + "ssm_d", sizes.inner),
-        out_proj=file.matrix(layer + "ssm_out.weight", width, sizes.inner),
+        out_proj=file.linear(layer + "ssm_out", width, sizes.inner),
     )
 
 
-def _norms(file: Checkpoint, layer: str, sizes: parts.ScanSizes) -> tuple[Norm, ...] | None:
+def _norms(file: Checkpoint, layer: str, sizes: parts.ScanSizes, required: bool) -> tuple[Norm, ...] | None:
     """Weighted if the layer has their tensors, else weightless if the file says so."""
     weightless = file.key("ssm.dt_b_c_rms", bool, False)
     widths = {
         f"{layer}ssm_{part}_norm": sizes.rank if part == "dt" else sizes.state for part in ("dt", "b", "c")
     }
-    if any(file.has(name + suffix) for name in widths for suffix in ("", ".weight")):
+    if required or any(file.has(name + suffix) for name in widths for suffix in ("", ".weight")):
         return tuple(parts.norm(file, f"{name}.weight", width) for name, width in widths.items())
     return (Norm(None, parts.eps(file)),) * 3 if weightless else None

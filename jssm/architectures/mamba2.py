@@ -7,23 +7,24 @@ from jssm.model import Model
 
 
 def build(file: Checkpoint) -> Model:
-    file.require("ssm.dt_b_c_rms", not file.key("ssm.dt_b_c_rms", bool, False), "false in mamba2")
     return parts.pure_model(file, mixer)
 
 
-def mixer(file: Checkpoint, layer: str) -> Mamba2:
+def mixer(file: Checkpoint, layer: str, *, hybrid: bool = False) -> Mamba2:
+    """In a `hybrid`, the convolution's bias is optional."""
+    file.require("ssm.dt_b_c_rms", not file.key("ssm.dt_b_c_rms", bool, False), "false for Mamba-2 layers")
     width, sizes = parts.width(file), parts.scan_sizes(file, has_heads=True)
     heads, groups = sizes.rank, file.size("ssm.group_count")
     file.require("ssm.group_count", heads % groups == 0, f"a divisor of the {heads} heads")
     channels, norm = sizes.inner + 2 * groups * sizes.state, layer + "ssm_norm.weight"
     return Mamba2(
-        in_proj=file.matrix(layer + "ssm_in.weight", sizes.inner + channels + heads, width),
+        in_proj=file.linear(layer + "ssm_in", sizes.inner + channels + heads, width),
         taps=file.array(layer + "ssm_conv1d.weight", channels, sizes.taps),
-        conv_bias=file.array(layer + "ssm_conv1d.bias", channels),
+        conv_bias=(file.optional_array if hybrid else file.array)(layer + "ssm_conv1d.bias", channels),
         dt_bias=file.array(layer + "ssm_dt.bias", heads),
         a=file.array(layer + "ssm_a", heads, stored=(heads, 1)),
         skip=file.array(layer + "ssm_d", heads, stored=(heads, 1)),
         norm=parts.norm(file, norm, groups, sizes.inner // groups) if file.has(norm) else None,
-        out_proj=file.matrix(layer + "ssm_out.weight", width, sizes.inner),
+        out_proj=file.linear(layer + "ssm_out", width, sizes.inner),
         groups=groups,
     )

@@ -26,18 +26,18 @@ class Blueprint(Checkpoint):
         self.invented: dict[str, Tensor] = {}
         vocabulary = byte_pair_keys(_filler_merges(config.vocabulary_size) if merges is None else merges)
         super().__init__(config.metadata().updated(vocabulary), self.invented)
-        self._omit, self._matrix_type = config.omit, matrix_type
+        self._optional, self._matrix_type = config.has, matrix_type
 
     def has(self, name: str) -> bool:
-        return re.sub(r"^blk\.\d+\.|\.weight$", "", name) not in self._omit
+        return name in self._optional or re.sub(r"^blk\.\d+\.", "", name) in self._optional
 
     def _tensor(self, name: str, shape: tuple[int, ...]) -> Tensor:
         self.invented.setdefault(name, Tensor("F32", shape))
         return super()._tensor(name, shape)
 
-    def matrix(self, name: str, rows: int, columns: int, *, sensitive: bool = False) -> Matrix:
-        self.invented[name] = Tensor(fitting_type(self._matrix_type, columns), (rows, columns))
-        return super().matrix(name, rows, columns)
+    def matrix(self, name: str, *shape: int, sensitive: bool = False) -> Matrix:
+        self.invented[name] = Tensor(fitting_type(name, self._matrix_type, shape[-1]), shape)
+        return super().matrix(name, *shape)
 
 
 def write_random(
@@ -74,6 +74,8 @@ def _filler_merges(vocabulary_size: int) -> list[str]:
 def _initial(name: str, shape: tuple[int, ...], random: np.random.Generator) -> np.ndarray:
     if "norm" in name or name.endswith("ssm_d"):
         return random.uniform(0.9, 1.1, shape)
+    if name.endswith((".scale", "rope_freqs.weight")):
+        return random.uniform(0.5, 2, shape)
     if name.endswith("ssm_a"):
         return -random.uniform(1, 16, shape)
     if name.endswith("ssm_dt.bias"):

@@ -1,6 +1,7 @@
 """jssm's side of each workload."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jssm.benchmark.workloads import Workload
+from jssm.benchmark.workloads import STRIDE, Workload
 from jssm.inference.engine import Engine
 from jssm.inference.feeding import forward, prefill, step
 from jssm.kernels import Matrix
+from jssm.layers.experts import Experts
 from jssm.model import Model, State, init_state
 
 
@@ -22,7 +24,9 @@ def _decode(model: Model, state: State, tokens: jax.Array, calls: int) -> Any:
     """As on the peer's side, every step gives its logits and none is sampled from."""
     advance = jax.vmap(step, (None, 0, 0)) if tokens.ndim else step
     logits = jnp.zeros((*tokens.shape, model.vocabulary_size))
-    return lax.fori_loop(0, calls, lambda i, carry: advance(model, carry[0], tokens + i), (state, logits))
+    return lax.fori_loop(
+        0, calls, lambda i, carry: advance(model, carry[0], (tokens + i) % 256), (state, logits)
+    )
 
 
 def _job(engine: Engine, work: Workload) -> Callable[[State], Any]:
@@ -45,7 +49,7 @@ def _job(engine: Engine, work: Workload) -> Callable[[State], Any]:
         )
     if work.through == "jit":
         return lambda state: _decode(
-            model, state, np.arange(work.sequences, dtype=np.int32).squeeze(), work.calls
+            model, state, STRIDE * np.arange(work.sequences, dtype=np.int32).squeeze(), work.calls
         )
     return from_python if work.through == "python" else by_engine
 
@@ -64,14 +68,25 @@ def runs(engine: Engine, work: Workload) -> Iterator[float]:
         del result
 
 
+def _sum_used(tree: Any, measure: Callable[[Any], int]) -> float:
+    """`measure` over the arrays and matrices of `tree`, counting only the experts that a token uses."""
+    total = 0.0
+    for node in jax.tree.leaves(tree, lambda node: isinstance(node, Matrix | Experts)):
+        if isinstance(node, Experts):
+            total += _sum_used(node.routed, measure) * node.router.used / node.router.proj.shape[0]
+            total += _sum_used((node.router, node.shared, node.to_latent, node.from_latent), measure)
+        else:
+            total += measure(node)
+    return total
+
+
 def bytes_read_per_token(model: Model) -> int:
     """By one sequence as it decodes: the weights it multiplies by, and its recurrent state."""
     read = model.blocks, model.head or model.embedding, init_state(model, capacity=1)
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(read))
+    return round(_sum_used(read, lambda node: sum(leaf.nbytes for leaf in jax.tree.leaves(node))))
 
 
 def operations_per_token(model: Model, with_head: bool) -> int:
     """Multiplies and adds in the products with weights. The scan and attention are not counted."""
     used = model.blocks, (model.head or model.embedding) if with_head else None
-    leaves = jax.tree.leaves(used, lambda node: isinstance(node, Matrix))
-    return sum(2 * leaf.shape[0] * leaf.shape[1] for leaf in leaves if isinstance(leaf, Matrix))
+    return round(_sum_used(used, lambda node: 2 * math.prod(node.shape) * isinstance(node, Matrix)))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from jssm.benchmark.workloads import Workload
+from jssm.benchmark.workloads import STRIDE, Workload
 
 MAX_BATCH = 2048
 
@@ -46,7 +46,7 @@ def _feed(context: Any, work: Workload, start: int, length: int) -> None:
         batch.n_tokens = len(part)
         for i, (row, position) in enumerate(part):
             batch.token[i], batch.pos[i], batch.n_seq_id[i], batch.seq_id[i][0] = (
-                position % 256,
+                (STRIDE * row + position) % 256,
                 position,
                 1,
                 row,

@@ -3,6 +3,9 @@
 import dataclasses
 from typing import Literal
 
+STRIDE = 17
+"""Between the token ids of neighbouring sequences, which must differ to reach different experts."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Workload:

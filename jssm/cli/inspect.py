@@ -17,14 +17,14 @@ def inspect(model: str | None, sliding_window: int | None) -> None:
     import jax
 
     from jssm.architectures import open_checkpoint, outline
-    from jssm.formats.reader import read_header
+    from jssm.formats.splits import read_model_header
     from jssm.formats.weights import abstract_weights
     from jssm.model import init_state
 
-    header = read_header(options.model_or_demo(model))
+    header = read_model_header(options.model_or_demo(model))
     file = open_checkpoint(header, sliding_window)
-    skeleton = abstract_weights(header, outline(file))
-    keys, prefix = header.metadata.values, f"{file.architecture}."
+    skeleton = abstract_weights(outline(file))
+    keys = header.metadata.values
     mixers = collections.Counter(type(block.mixer).__name__ for block in skeleton.blocks)
     tokenizer = " / ".join(
         str(keys[key]) for key in ("tokenizer.ggml.model", "tokenizer.ggml.pre") if key in keys
@@ -41,9 +41,7 @@ def inspect(model: str | None, sliding_window: int | None) -> None:
             **file.notes,
         },
     )
-    _section(
-        "sizes", {key.removeprefix(prefix): value for key, value in keys.items() if key.startswith(prefix)}
-    )
+    _section("sizes", file.keys)
     by_type = collections.defaultdict(list)
     for tensor in header.tensors.values():
         by_type[tensor.type].append(tensor.nbytes)
@@ -57,12 +55,12 @@ def inspect(model: str | None, sliding_window: int | None) -> None:
 def _state_sizes(state: Any) -> dict[str, str]:
     import jax
 
-    from jssm.kernels import Cache
+    from jssm.model import caches_of
 
     def size(tree: Any) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if leaf.ndim)
 
-    caches = [each for each in state if isinstance(each, Cache)]
+    caches = caches_of(state)
     sizes = {"recurrent": f"{size(state) - size(caches):,} bytes"}
     if caches:
         slots = caches[0].keys.shape[1]

@@ -1,5 +1,6 @@
 """What the subcommands share."""
 
+import re
 import warnings
 
 import click
@@ -24,6 +25,20 @@ activation_bits = click.option(
     default=16,
     show_default=True,
     help="8 reads prompts faster, and rounds as coarsely as llama.cpp.",
+)
+
+
+def _with_scale(text: str) -> tuple[str, float]:
+    scaled = re.fullmatch(r"(.+):([-+]?[\d.]+(?:e[-+]?\d+)?)", text)
+    return (scaled[1], float(scaled[2])) if scaled else (text, 1.0)
+
+
+lora = click.option(
+    "--lora",
+    type=_with_scale,
+    multiple=True,
+    metavar="FILE[:SCALE]",
+    help="Apply a GGUF adapter. May be repeated.",
 )
 
 

@@ -1,6 +1,7 @@
 """What an architecture asks of a file: checked keys, and slots that its tensors will fill."""
 
 import dataclasses
+import fnmatch
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,16 +10,22 @@ from jssm.errors import ModelError
 from jssm.formats.packing import READABLE, layout_of
 from jssm.formats.reader import Metadata, Tensor
 from jssm.kernels import Matrix
+from jssm.layers.linear import Linear
 
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
     """Stands in a model for a tensor that has not been read."""
 
-    name: str
+    name: str  # to save it under
+    tensor: Tensor = dataclasses.field(compare=False)
     stored_shape: tuple[int, ...]
     shape: tuple[int, ...]  # in the model
-    saved_as: str | None = None  # if not `name`
+    as_float32: bool = False
+
+    @property
+    def read_as(self) -> str:
+        return "F32" if self.as_float32 else self.tensor.type
 
 
 class Checkpoint:
@@ -28,7 +35,13 @@ class Checkpoint:
         self.metadata, self.tensors, self.activation_bits = metadata, tensors, activation_bits
         self.architecture: str = metadata.get("general.architecture", str)
         self.notes: dict[str, str] = {}  # choices that the file leaves open, for `inspect`
+        self.epsilon_keys: tuple[str, ...] = ("attention.layer_norm_rms_epsilon",)  # the first found counts
         self._asked: set[str] = set()
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        prefix, values = f"{self.architecture}.", self.metadata.values
+        return {name.removeprefix(prefix): values[name] for name in values if name.startswith(prefix)}
 
     def _ask(self, key: str) -> str:
         self._asked.add(name := f"{self.architecture}.{key}")
@@ -63,15 +76,39 @@ class Checkpoint:
         self.require(key, len(values) == layers and min(values) >= 0, f"one count, or {layers} of them")
         return values
 
-    def ignore(self, *keys: str) -> None:
-        for key in keys:
-            self._ask(key)
+    def factor(self, key: str, default: float = 1.0) -> float:
+        """A multiplier that is off if absent or 0."""
+        return self.positive(key) if self.key(key, float, 0) else default
+
+    def ignore(self, *patterns: str) -> None:
+        """Accept keys, which may have wildcards, that do not bear on the result."""
+        for pattern in patterns:
+            self._asked.update(map(self._ask, fnmatch.filter(self.keys, pattern)))
+
+    def refuse_other_keys(self, prefix: str = "") -> None:
+        """Of those that start so, any that has not been asked for."""
+        for key, value in self.keys.items():
+            if key.startswith(prefix) and (name := f"{self.architecture}.{key}") not in self._asked:
+                raise ModelError(f"key {name} = {value!r:.60} is unexpected, and may change the arithmetic")
+
+    def rewrite(self, keys: dict[str, Any]) -> None:
+        """Change keys, for what is asked next and for `save`."""
+        self.metadata = self.metadata.updated(
+            {f"{self.architecture}.{key}": value for key, value in keys.items()}
+        )
 
     @property
     def layer_count(self) -> int:
         count = self.size("block_count")
         self.require("block_count", count <= 4096, "at most 4096")
         return count
+
+    def keep_layers(self, count: int) -> None:
+        """Leave out the later ones, with their tensors and their items in per-layer keys."""
+        dropped = tuple(f"blk.{i}." for i in range(count, self.layer_count))
+        self._asked.update(name for name in self.tensors if name.startswith(dropped))
+        lists = {key: value[:count] for key, value in self.keys.items() if isinstance(value, list)}
+        self.rewrite(lists | {"block_count": count})
 
     def has(self, name: str) -> bool:
         return name in self.tensors
@@ -92,16 +129,28 @@ class Checkpoint:
 
     def array(self, name: str, *shape: int, stored: tuple[int, ...] | None = None) -> Any:
         """A float32 array, whose `stored` shape may have further axes of size 1."""
-        self._tensor(name, stored or shape)
-        return Slot(name, stored or shape, shape)
+        return Slot(name, self._tensor(name, stored or shape), stored or shape, shape)
 
-    def matrix(self, name: str, rows: int, columns: int, *, sensitive: bool = False) -> Matrix:
-        """A matrix in its stored type. A `sensitive` one never takes 8-bit activations."""
-        tensor = self._tensor(name, shape := (rows, columns))
-        if layout_of(tensor.type) and tensor.shape[-1] != columns:
+    def optional_array(self, name: str, *shape: int) -> Any:
+        return self.array(name, *shape) if self.has(name) else None
+
+    def matrix(self, name: str, *shape: int, sensitive: bool = False) -> Matrix:
+        """A matrix, or a stack of them, in its stored type. A `sensitive` one never takes 8-bit inputs."""
+        tensor = self._tensor(name, shape)
+        if layout_of(tensor.type) and tensor.shape[-1] != shape[-1]:
             raise ModelError(f"tensor {name} has shape {tensor.shape}, but the metadata needs {shape}")
-        slot: Any = Slot(name, shape, shape)
+        slot: Any = Slot(name, tensor, shape, shape)
         return Matrix(slot, shape, layout_of(tensor.type), 16 if sensitive else self.activation_bits)
+
+    def linear(self, stem: str, *shape: int, bias: bool = False, sensitive: bool = False) -> Linear:
+        """`stem.weight` with its scale if the file has one, and likewise its bias if one is allowed."""
+        # These describe quantized activations and caches, where ours are exact.
+        self._asked.update(f"{stem}.{kind}_scale" for kind in ("input", "k", "v"))
+        return Linear(
+            self.matrix(f"{stem}.weight", *shape, sensitive=sensitive),
+            self.optional_array(f"{stem}.scale", math.prod(shape[:-2])),
+            self.optional_array(f"{stem}.bias", shape[-2]) if bias else None,
+        )
 
     def finish(self) -> None:
         for name, tensor in self.tensors.items():
@@ -109,6 +158,4 @@ class Checkpoint:
                 raise ModelError(
                     f"tensor {name} of shape {tensor.shape} is unexpected: {self.architecture} has none"
                 )
-        for name, value in self.metadata.values.items():
-            if name.startswith(f"{self.architecture}.") and name not in self._asked:
-                raise ModelError(f"key {name} = {value!r:.60} is unexpected, and may change the arithmetic")
+        self.refuse_other_keys()

@@ -17,9 +17,8 @@ class Config:
     architecture: str
     vocabulary_size: int
     keys: dict[str, Any]  # without the architecture's prefix
-    omit: list[str] = dataclasses.field(
-        default_factory=list
-    )  # optional tensors that it lacks, without layer or `.weight`
+    # The optional tensors that it has, with or without their layer.
+    has: list[str] = dataclasses.field(default_factory=list)
     sliding_window: int | None = None  # what it was trained with, which GGUF omits
 
     def metadata(self) -> Metadata:

@@ -38,8 +38,10 @@ class Metadata:
         return f"Metadata({self.values.get('general.name')!r})"
 
     def updated(self, values: dict[str, Any]) -> "Metadata":
+        """None removes a key."""
         return Metadata(
-            self.values | values, {key: kind for key, kind in self.types.items() if key not in values}
+            {key: value for key, value in (self.values | values).items() if value is not None},
+            {key: kind for key, kind in self.types.items() if key not in values},
         )
 
     def get(self, key: str, kind: type, default: Any = ..., *, of: type | None = None) -> Any:
@@ -64,6 +66,7 @@ class Tensor:
     type: str
     shape: tuple[int, ...]  # in NumPy's order
     offset: int = 0
+    path: Path = Path()
 
     @property
     def nbytes(self) -> int:
@@ -135,7 +138,9 @@ def read_header(source: Source) -> Header:
         raise ModelError(f"{path} is damaged, cut short or of a newer kind: {error}") from error
     metadata = Metadata(values, {name: tuple(field.types) for name, field in fields.items()})
     tensors = {
-        tensor.name: Tensor(tensor.tensor_type.name, tuple(tensor.shape[::-1].tolist()), tensor.data_offset)
+        tensor.name: Tensor(
+            tensor.tensor_type.name, tuple(tensor.shape[::-1].tolist()), tensor.data_offset, path
+        )
         for tensor in reader.tensors
     }
     return Header(path, metadata, tensors)

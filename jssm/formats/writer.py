@@ -1,5 +1,6 @@
 """Writing GGUF files."""
 
+import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping
@@ -19,10 +20,12 @@ WRITABLE = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 """The types that weights can be rounded to."""
 
 
-def fitting_type(tensor_type: str, columns: int) -> str:
-    """The type itself if rows are whole blocks of it; else F16, as in llama.cpp."""
+def fitting_type(name: str, tensor_type: str, columns: int) -> str:
+    """The type itself if rows are whole blocks of it; else F16. Routers stay F32. All as in llama.cpp."""
     if tensor_type not in WRITABLE:
         raise ValueError(f"jssm cannot write matrices as {tensor_type}: choose from {', '.join(WRITABLE)}")
+    if name.endswith("ffn_gate_inp.weight"):
+        return "F32"
     block, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor_type]]
     return "F16" if columns % block else tensor_type
 
@@ -65,19 +68,20 @@ def _encoded(value: Any) -> Any:
     return value
 
 
+def _own_type(matrix: Matrix) -> str | None:
+    return matrix.layout or {dtype: name for name, dtype in packing.FLOATS.items()}.get(matrix.data.dtype)
+
+
 def stored_type(weights: Any) -> str:
     """The tensor type that holds these weights without loss."""
-    if not isinstance(weights, Matrix) or weights.layout == WIDENED:
-        return "F32"
-    floats = (name for name, dtype in packing.FLOATS.items() if dtype == weights.data.dtype)
-    return weights.layout or next(floats, "F32")
+    return (isinstance(weights, Matrix) and weights.layout != WIDENED and _own_type(weights)) or "F32"
 
 
 def stored_bytes(weights: Any, tensor_type: str) -> np.ndarray:
     """These weights as a tensor of `tensor_type`, rounded if that is not their own."""
     if not isinstance(weights, Matrix):
         return np.asarray(weights, np.float32)
-    own = weights.layout or {dtype: name for name, dtype in packing.FLOATS.items()}.get(weights.data.dtype)
-    if own == tensor_type:
-        return packing.unpack(tensor_type, np.asarray(weights.data), weights.shape[0])
+    if _own_type(weights) == tensor_type:
+        stack = np.split(np.asarray(weights.data), math.prod(weights.shape[:-2]))
+        return np.stack([packing.unpack(tensor_type, panels, weights.shape[-2]) for panels in stack])
     return gguf.quantize(np.asarray(weights.to_array()), gguf.GGMLQuantizationType[tensor_type])

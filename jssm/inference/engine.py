@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -17,12 +17,11 @@ from jssm.formats.sources import Source
 from jssm.inference import feeding
 from jssm.inference.decoding import BURST, choose, decode
 from jssm.inference.sampling import NO_TOKEN, Sampling
-from jssm.kernels import Cache
 from jssm.layers.attention import DEFAULT_CAPACITY
-from jssm.model import Model, State, init_state
+from jssm.model import Model, State, caches_of, init_state, is_cache
 from jssm.text import StreamDecoder, Tokenizer
 
-Prompt = str | Sequence[int]
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 BURST_SECONDS = 0.05
 """How long the device decodes before it reports back."""
@@ -88,11 +87,15 @@ class Engine:
         """The log-probabilities of each text's tokens, in order."""
         return [self._score(text) for text in _several(texts)]
 
-    def _tokens(self, prompt: Prompt) -> list[Any]:
+    def _tokens(self, prompt: Any) -> list[Any]:
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
+        if _is_chat(prompt):
+            return self.tokenizer.encode_chat(prompt)
         if np.ndim(prompt) != 1:
-            raise TypeError(f"each prompt must be a string or a list of token ids, not {prompt!r:.40}")
+            raise TypeError(
+                f"each prompt must be a string, or a list of token ids or of messages, not {prompt!r:.40}"
+            )
         return feeding.checked_tokens(self.model, prompt, ndim=1).tolist()
 
     def _fresh_state(self, tokens: int) -> State:
@@ -101,10 +104,10 @@ class Engine:
 
     def _with_room(self, state: State, tokens: int) -> State:
         """Caches grow as the text does, so a generous `max_new_tokens` costs nothing."""
-        if all(tokens <= (each.capacity or tokens) for each in state if isinstance(each, Cache)):
+        if all(tokens <= (cache.capacity or tokens) for cache in caches_of(state)):
             return state
-        pairs = zip(state, self._fresh_state(tokens), strict=True)
-        return tuple(old.moved_into(new) if isinstance(old, Cache) else old for old, new in pairs)
+        grown = lambda old, new: old.moved_into(new) if is_cache(old) else old  # noqa: E731
+        return jax.tree.map(grown, state, self._fresh_state(tokens), is_leaf=is_cache)
 
     def _parts(self, bursts: Iterator[list[int]]) -> Iterator[Completion]:
         decoder = StreamDecoder(self.tokenizer)
@@ -164,5 +167,9 @@ def _logprobs(model: Model, state: State, inputs: jax.Array, targets: jax.Array,
     )
 
 
-def _several(prompts: Iterable[Prompt]) -> Iterable[Prompt]:
-    return [prompts] if isinstance(prompts, str) else prompts
+def _is_chat(prompt: Any) -> bool:
+    return isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt[:1])
+
+
+def _several(prompts: Any) -> Iterable[Prompt]:
+    return [prompts] if isinstance(prompts, str) or _is_chat(prompts) else prompts

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jssm.kernels import Cache
 from jssm.kernels.dispatch import state_kept
 from jssm.kernels.shapes import in_chunks, valid_count, zero_padding
-from jssm.model import Model, State, init_state
+from jssm.model import Model, State, caches_of, init_state
 
 CHUNK = 256
 """Tokens that pass through the stack together. Memory does not grow with a prompt beyond this."""
@@ -132,7 +132,7 @@ def _forward(model: Model, state: State, tokens: Int[Array, " T"], length: Array
 
 
 def _any_array(state: State) -> Array:
-    return jax.tree.leaves(state[0])[0]
+    return next(leaf for each in state for leaf in jax.tree.leaves(each))
 
 
 def _dtype(state: State) -> Any:
@@ -189,7 +189,7 @@ def _checked(model: Model, state: State, tokens: Tokens, length: Any, ndim: int)
 
 
 def _first_cache(state: State) -> Cache | None:
-    return next((each for each in state if isinstance(each, Cache)), None)
+    return next((cache for each in state for cache in caches_of(each)), None)
 
 
 def _check_state(model: Model, state: State) -> None:

@@ -1,13 +1,21 @@
 """Causal softmax attention over a cache. T tokens, H query heads, G key heads, D head width, S slots."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jssm.kernels.dispatch import Kernel
 from jssm.kernels.shapes import require_axes, require_shape, valid_count, zero_padding
 from jssm.pytree import pytree, static
+
+BLOCK = 256
+"""Cached keys that the definition scores at once."""
+
+Softmax = tuple[Array, Array, Array]
+"""Over the keys so far: the top score, the sum of exp(score - top), and that sum weighting the values."""
 
 
 @pytree
@@ -17,9 +25,7 @@ class Cache:
     keys: Float[Array, "G S D"]
     values: Float[Array, "G S D"]
     position: Int[Array, ""]  # tokens seen
-    sliding: bool = (
-        static()
-    )  # a query sees the last S tokens and itself; otherwise S is all there is room for
+    sliding: bool = static()  # a query sees the last S tokens and itself; otherwise S is a limit
 
     @property
     def capacity(self) -> int | None:
@@ -67,20 +73,60 @@ def sliding_attention(
 
     q = zero_padding(q, length).reshape(steps, groups, heads // groups, width)
     k, v = (zero_padding(each, length).swapaxes(0, 1) for each in (k, v))
-    step, slot = jnp.arange(steps, dtype=jnp.int32), jnp.arange(slots, dtype=jnp.int32)
-    key_step = jnp.concatenate([-1 - (position - 1 - slot) % slots, step])[None]
-    age = step[:, None] - key_step
-    visible = (position + key_step >= 0) & (age >= 0) & (age <= slots)
-
-    exact = lax.Precision.HIGHEST
-    scores = jnp.einsum("tghd,gsd->ghts", q, jnp.concatenate([keys, k], axis=1), precision=exact)
-    shares = jax.nn.softmax(jnp.where(visible[None, None], scores, -jnp.inf))
-    y = jnp.einsum("ghts,gsd->tghd", shares, jnp.concatenate([values, v], axis=1), precision=exact)
+    step = jnp.arange(steps, dtype=jnp.int32)
+    nothing = jnp.full(q.shape[:-1], -1e30, q.dtype), jnp.zeros(q.shape[:-1], q.dtype), jnp.zeros_like(q)
+    own = _absorb(nothing, q, k, v, _within(step[:, None] - step[None], slots))
+    _, total, y = _absorb_cache(own, q, keys, values, position)
+    y /= total[..., None]
 
     kept = (step < length) & (step >= length - slots)
     target = jnp.where(kept, (position + step) % slots, slots)
     state = keys.at[:, target].set(k, mode="drop"), values.at[:, target].set(v, mode="drop")
     return state, zero_padding(y.reshape(steps, heads, width), length)
 
+
+def _within(age: Array, window: int) -> Array:
+    return (age >= 0) & (age <= window)
+
+
+def _absorb(softmax: Softmax, q: Array, keys: Array, values: Array, visible: Bool[Array, "T S"]) -> Softmax:
+    old_top, total, y = softmax
+    scores = jnp.einsum("tghd,gsd->tghs", q, keys, precision=lax.Precision.HIGHEST)
+    scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
+    top = lax.stop_gradient(jnp.maximum(old_top, scores.max(axis=3, initial=-jnp.inf)))
+    shares, fade = jnp.exp(scores - top[..., None]), jnp.exp(old_top - top)
+    added = jnp.einsum("tghs,gsd->tghd", shares, values, precision=lax.Precision.HIGHEST)
+    return top, fade * total + shares.sum(axis=3), fade[..., None] * y + added
+
+
+def _over_filled_blocks(
+    softmax: Softmax, q: Array, keys: Array, values: Array, position: Array, *, reversible: bool = False
+) -> Softmax:
+    """A loop that ends with the filled slots has no transpose. A `reversible` one skips the rest instead."""
+    slots = keys.shape[1]
+    size = min(max(BLOCK, slots // 8) if reversible else BLOCK, slots)
+    filled = -(-jnp.minimum(position, slots) // size)
+
+    def absorb(block: Array, softmax: Softmax) -> Softmax:
+        first = jnp.minimum(block * size, slots - size).astype(jnp.int32)  # the last block may overlap
+        slot = first + jnp.arange(size, dtype=jnp.int32)
+        back = 1 + (position - 1 - slot) % slots
+        ages = jnp.arange(len(q), dtype=jnp.int32)[:, None] + back[None]
+        visible = _within(ages, slots) & ((back <= position) & (slot >= block * size))[None]
+        k, v = (lax.dynamic_slice_in_dim(each, first, size, axis=1) for each in (keys, values))
+        return _absorb(softmax, q, k, v, visible)
+
+    def absorb_if_filled(softmax: Softmax, block: Array) -> tuple[Softmax, None]:
+        return lax.cond(block < filled, absorb, lambda _, same: same, block, softmax), None
+
+    if reversible:
+        return lax.scan(
+            jax.checkpoint(absorb_if_filled), softmax, jnp.arange(-(-slots // size), dtype=jnp.int32)
+        )[0]
+    return lax.fori_loop(jnp.int32(0), filled, absorb, softmax)
+
+
+_absorb_cache = jax.custom_jvp(lambda *operands: _over_filled_blocks(*operands))
+_absorb_cache.defjvp(functools.partial(jax.jvp, functools.partial(_over_filled_blocks, reversible=True)))
 
 _kernel = Kernel(sliding_attention, cpu="jssm.kernels.cpu.attention:sliding_attention")

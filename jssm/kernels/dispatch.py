@@ -41,8 +41,8 @@ class Kernel:
     """`definition(weights, state, inputs, **options) -> (state, y)` and its tuned forms.
 
     A tuned form takes the same arguments and `in_place`. It is named, not imported, so that only a
-    program lowered for its platform loads it. A kernel whose state is None takes one input array with
-    any leading axes.
+    program lowered for its platform loads it. A kernel whose state is None takes inputs with any
+    leading axes.
     """
 
     definition: Callable[..., Any]
@@ -139,10 +139,13 @@ def _batch(mapped: Any, operands: Sequence[jax.Array], axes: Sequence[int | None
         results = _kernel_p.bind(*operands, call=call)
         return results, [None] * len(results)
     if state_count == 0 and all(axis is None for axis in axes[:weight_count]):
-        # Sequences that share their weights become more rows of one input: the weights are read once.
+        # Sequences that share their weights become more rows of the inputs: the weights are read once.
         row_axis = 1 if call.batched else 0
-        x = batching.bdim_at_front(operands[-1], axes[-1], mapped.size).swapaxes(0, row_axis)
-        return _kernel_p.bind(*operands[:-1], x, call=call), [row_axis]
+        inputs = (
+            batching.bdim_at_front(operand, axis, mapped.size).swapaxes(0, row_axis)
+            for operand, axis in zip(operands[weight_count:], axes[weight_count:], strict=True)
+        )
+        return _kernel_p.bind(*operands[:weight_count], *inputs, call=call), [row_axis]
 
     # Otherwise the new axis joins the call's one batch axis. Only weights may stay off it.
     inner = call.batched or (False,) * len(operands)

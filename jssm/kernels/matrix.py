@@ -1,18 +1,24 @@
 """A weight matrix in its stored type, and the product with it."""
 
+import dataclasses
 import functools
+import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, UInt8
 
-from jssm.kernels import layouts
+from jssm.kernels import layouts, routing
 from jssm.kernels.dispatch import Kernel
 from jssm.kernels.layouts import LAYOUTS, PANEL, Layout
 from jssm.kernels.shapes import pad_to_multiple, require_shape
 from jssm.pytree import pytree, static
+
+TILES_AT_ONCE = 16
+"""How many experts the definition holds dequantized."""
 
 
 @pytree
@@ -20,22 +26,23 @@ class Matrix:
     """A (rows, columns) matrix, kept in panels of `PANEL` rows, the last one padded with zeros.
 
     Floats are a differentiable (panels, columns, PANEL) array of their own dtype. Quantized blocks are
-    (panels, blocks, PANEL * block bytes) bytes, with the words of a panel's rows interleaved.
+    (panels, blocks, PANEL * block bytes) bytes, with the words of a panel's rows interleaved. A stack
+    of experts' matrices is the panels of one after another.
     """
 
     data: Array
-    shape: tuple[int, int] = static()
+    shape: tuple[int, ...] = static()  # (rows, columns), or (experts, rows, columns)
     layout: str | None = static(default=None)  # a key of LAYOUTS, or None for floats
     activation_bits: int = static(default=16)  # how finely a tuned quantized product may round its input
 
     @classmethod
-    def from_array(cls, array: Float[Array, "rows columns"]) -> "Matrix":
-        rows, columns = array.shape
-        panels = pad_to_multiple(jnp.asarray(array), 0, PANEL).reshape(-1, PANEL, columns)
-        return cls(panels.swapaxes(1, 2), (rows, columns))
+    def from_array(cls, array: Float[Array, "*experts rows columns"]) -> "Matrix":
+        panels = pad_to_multiple(jnp.asarray(array), -2, PANEL).reshape(-1, PANEL, array.shape[-1])
+        return cls(panels.swapaxes(1, 2), array.shape)
 
-    def to_array(self, dtype: Any = jnp.float32) -> Float[Array, "rows columns"]:
-        return self.take(jnp.arange(self.shape[0]), dtype)
+    def to_array(self, dtype: Any = jnp.float32) -> Float[Array, "*experts rows columns"]:
+        *stack, rows, columns = self.shape
+        return self.panels(dtype).swapaxes(1, 2).reshape(*stack, -1, columns)[..., :rows, :]
 
     def take(self, rows: Int[Array, " T"], dtype: Any = jnp.float32) -> Float[Array, "T columns"]:
         """Dequantize some rows, which must exist."""
@@ -49,19 +56,23 @@ class Matrix:
         """The product with each vector along the last axis of `x`."""
         return _kernel(self, None, x)[1]
 
+    def routed(self, x: Float[Array, "*T #k columns"], experts: Int[Array, "*T k"]) -> Array:
+        """For a stack: the product of each of `experts` with its vector of `x`, which they may share."""
+        return _routed_kernel(self, None, (x, experts))[1]
+
     def panels(self, dtype: Any) -> Float[Array, "panels columns PANEL"]:
         if self.layout is None:
             return self.data.astype(dtype)
         layout = LAYOUTS[self.layout]
         blocks = self.data[:, :, _byte_order(layout).T].reshape(-1, layout.size, PANEL)
-        return _dequantize(layout, blocks, dtype).reshape(len(self.data), self.shape[1], PANEL)
+        return _dequantize(layout, blocks, dtype).reshape(len(self.data), self.shape[-1], PANEL)
 
 
 def data_shape(shape: tuple[int, ...], layout: str | None) -> tuple[int, int, int]:
     """The shape of `Matrix.data`."""
-    rows, columns = shape
+    *stack, rows, columns = shape
     weights, size = (LAYOUTS[layout].weights, LAYOUTS[layout].size) if layout else (1, 1)
-    return -(-rows // PANEL), columns // weights, PANEL * size
+    return math.prod(stack) * -(-rows // PANEL), columns // weights, PANEL * size
 
 
 @functools.cache
@@ -99,14 +110,40 @@ def product(
 ) -> tuple[None, Float[Array, "*T rows"]]:
     """y = W x, in the precision of x."""
     rows, columns = matrix.shape
+    _check_data(matrix)
+    require_shape("x", x, (*x.shape[:-1], columns))
+    y = jnp.einsum("pkr,...k->...pr", matrix.panels(x.dtype), x, precision=lax.Precision.HIGHEST)
+    return state, lax.collapse(y, -2)[..., :rows]
+
+
+def routed_product(matrix: Matrix, state: None, inputs: tuple[Array, Array]) -> tuple[None, Array]:
+    """y[..., j] = W[experts[..., j]] x[..., j]. Tokens go in tiles, for each of which one expert is read."""
+    (stack, rows, columns), (x, experts) = matrix.shape, inputs
+    _check_data(matrix)
+    require_shape("x", x, (*experts.shape, columns), (*experts.shape[:-1], 1, columns))
+    tile = 1 << (max(experts.size // stack, 1).bit_length() - 1)
+    places, runs = routing.by_expert(experts.ravel(), stack, tile)
+    starts = jnp.arange(0, len(places), tile, dtype=jnp.int32)
+    owners = runs[jnp.searchsorted(runs[:, 2], starts, side="right").clip(max=len(runs) - 1), 0]
+    tiles = x.reshape(-1, columns)[places // (experts.shape[-1] // x.shape[-2])].reshape(-1, tile, columns)
+
+    @jax.checkpoint
+    def multiply(operands: tuple[Array, Array]) -> Array:
+        data, x = operands
+        return product(dataclasses.replace(matrix, data=data, shape=(rows, columns)), None, x)[1]
+
+    chosen = matrix.data.reshape(stack, -1, *matrix.data.shape[1:])[owners]
+    results = lax.map(multiply, (chosen, tiles), batch_size=TILES_AT_ONCE).reshape(-1, rows)
+    y = jnp.zeros((experts.size, rows), x.dtype).at[places].add(results, wrap_negative_indices=False)
+    return state, y.reshape(*experts.shape, rows)
+
+
+def _check_data(matrix: Matrix) -> None:
     require_shape("the matrix's data", matrix.data, data_shape(matrix.shape, matrix.layout))
     if not jnp.issubdtype(matrix.data.dtype, jnp.uint8 if matrix.layout else jnp.floating):
         raise TypeError(
             f"the matrix's data is {matrix.data.dtype}, but must be {'uint8' if matrix.layout else 'floats'}"
         )
-    require_shape("x", x, (*x.shape[:-1], columns))
-    y = jnp.einsum("pkr,...k->...pr", matrix.panels(x.dtype), x, precision=lax.Precision.HIGHEST)
-    return state, lax.collapse(y, -2)[..., :rows]
 
 
 def float_rows(data: Array, state: None, rows: Int[Array, "*T"]) -> tuple[None, Array]:
@@ -115,3 +152,4 @@ def float_rows(data: Array, state: None, rows: Int[Array, "*T"]) -> tuple[None, 
 
 _rows_kernel = Kernel(float_rows, cpu="jssm.kernels.cpu.product:float_rows")
 _kernel = Kernel(product, cpu="jssm.kernels.cpu.product:product")
+_routed_kernel = Kernel(routed_product, cpu="jssm.kernels.cpu.product:routed_product")

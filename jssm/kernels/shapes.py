@@ -16,6 +16,11 @@ def require_axes(name: str, array: Array, axes: str) -> tuple[int, ...]:
     return array.shape
 
 
+def along_last(vector: Array, like: Array) -> Array:
+    """`vector` with the rank and dtype of `like`."""
+    return jnp.expand_dims(vector.astype(like.dtype), range(like.ndim - 1))
+
+
 def pad_to_multiple(array: Array, axis: int, multiple: int) -> Array:
     """Append zeros along `axis`."""
     widths = [(0, 0)] * array.ndim

@@ -18,6 +18,11 @@ class Mixer(Protocol):
     def __call__(self, state: Any, u: Stream, length: Length, /) -> tuple[Any, Stream]: ...
 
 
+class Stateless:
+    def init_state(self, capacity: int | None, dtype: Any) -> None:
+        return None
+
+
 @pytree
 class Norm:
     """An RMS norm over the last axis. A weight of two axes has a row for each head or group."""

@@ -5,23 +5,24 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jssm.kernels import Matrix, conv, scan
+from jssm.kernels import conv, scan
 from jssm.layers.base import Length, Norm, RecurrentState, Stream
+from jssm.layers.linear import Linear
 from jssm.pytree import pytree
 
 
 @pytree
 class Mamba1:
-    in_proj: Matrix  # (2I, d)
+    in_proj: Linear  # (2I, d)
     taps: Float[Array, "I K"]
-    conv_bias: Float[Array, " I"]
-    x_proj: Matrix  # (R + 2N, I)
+    conv_bias: Float[Array, " I"] | None
+    x_proj: Linear  # (R + 2N, I)
     norms: tuple[Norm, ...] | None  # on r, b and c
-    dt_proj: Matrix  # (I, R)
+    dt_proj: Linear  # (I, R)
     dt_bias: Float[Array, " I"]
     a: Float[Array, "I N"]
     skip: Float[Array, " I"]
-    out_proj: Matrix  # (d, I)
+    out_proj: Linear  # (d, I)
 
     def init_state(self, capacity: int | None, dtype: Any) -> RecurrentState:
         inner, size = self.a.shape

@@ -5,21 +5,22 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jssm.kernels import Matrix, conv, scan
+from jssm.kernels import conv, scan
 from jssm.layers.base import Length, Norm, RecurrentState, Stream
+from jssm.layers.linear import Linear
 from jssm.pytree import pytree, static
 
 
 @pytree
 class Mamba2:
-    in_proj: Matrix  # (I + C + H, d), with C = I + 2GN
+    in_proj: Linear  # (I + C + H, d), with C = I + 2GN
     taps: Float[Array, "C K"]
-    conv_bias: Float[Array, " C"]
+    conv_bias: Float[Array, " C"] | None
     dt_bias: Float[Array, " H"]
     a: Float[Array, " H"]
     skip: Float[Array, " H"]
     norm: Norm | None  # (G, I / G)
-    out_proj: Matrix  # (d, I)
+    out_proj: Linear  # (d, I)
     groups: int = static()
 
     def init_state(self, capacity: int | None, dtype: Any) -> RecurrentState:

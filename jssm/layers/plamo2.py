@@ -5,24 +5,25 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jssm.kernels import Matrix, conv, scan
+from jssm.kernels import conv, scan
 from jssm.layers.base import Length, Norm, RecurrentState, Stream
+from jssm.layers.linear import Linear
 from jssm.pytree import pytree
 
 
 @pytree
 class Plamo2Mamba:
-    in_proj: Matrix  # (2I, d): z, then x, for each head in turn
+    in_proj: Linear  # (2I, d): z, then x, for each head in turn
     taps: Float[Array, "I K"]
-    x_proj: Matrix  # (2N + R, I)
+    x_proj: Linear  # (2N + R, I)
     b_norm: Norm
     c_norm: Norm
     dt_norm: Norm
-    dt_proj: Matrix  # (H, R)
+    dt_proj: Linear  # (H, R)
     dt_bias: Float[Array, " H"]
     a: Float[Array, " H"]
     skip: Float[Array, " H"]
-    out_proj: Matrix  # (d, I)
+    out_proj: Linear  # (d, I)
 
     @property
     def state_size(self) -> int:

@@ -1,15 +1,17 @@
 """Special tokens, decoding and the end of generation, for every kind of vocabulary."""
 
 import codecs
+import json
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from gguf import TokenType
 
 from jssm.errors import ModelError
-from jssm.formats.reader import Metadata, read_header
+from jssm.formats.reader import Metadata
 from jssm.formats.sources import Source
+from jssm.formats.splits import read_model_keys
 from jssm.text.byte_pairs import BytePairs
 from jssm.text.sentencepiece import SentencePiece
 from jssm.text.unigram import Unigram
@@ -73,6 +75,46 @@ class Tokenizer:
         ids += [self.eos_id] if self._add_eos and add_bos is None else []
         return [token for token in ids if token is not None]
 
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
+        """The ids of a conversation, up to the start of the reply. `variables` go to the file's template.
+
+        Only the template can write a special token: in a message its spelling is text. An assistant's
+        message keeps user-defined ones, such as <think>, since the model wrote them.
+        """
+        from jssm.text import chat  # jinja2 is slow to import, and most runs do without
+
+        template = self._vocabulary.metadata.get("tokenizer.chat_template", str, None)
+        if template is None:
+            raise ModelError("this model has no chat template (tokenizer.chat_template): give it plain text")
+        tokens, types, messages = self._vocabulary.tokens, self._vocabulary.types, chat.checked(messages)
+        control = frozenset(tokens[i] for i in self._special if types[i] != TokenType.USER_DEFINED)
+        markup = control | {tokens[i] for i in self._special if tokens[i].strip() and tokens[i] in template}
+        text = template + json.dumps([messages, variables], ensure_ascii=False, default=str)
+        text.encode()  # refuses lone surrogates
+        disguise = chat.Disguise(markup, text)
+        messages = [disguise.put_on(m, control if m["role"] == "assistant" else markup) for m in messages]
+        roles = {"bos_token": self.bos_id, "eos_token": self.eos_id}
+        given = {role: "" if i is None else tokens[i] for role, i in roles.items()} | disguise.put_on(
+            variables, markup
+        )
+        rendered = chat.render(template, {"add_generation_prompt": True, **given, "messages": messages})
+
+        ids: list[int] = []
+        for part in self._cut_out_special(rendered, parse_special=True):
+            ids += [part] if isinstance(part, int) else self._as_text(disguise.take_off(part), markup)
+        lacks_bos = self.add_bos and ids[:1] != [self.bos_id]
+        return [self.bos_id, *ids] if lacks_bos and self.bos_id is not None else ids
+
+    def _as_text(self, text: str, markup: frozenset[str]) -> list[int]:
+        """A scheme may itself arrive at a special token, which is then spelled out."""
+        ids = []
+        for token in self._scheme.encode(" " * self._space_prefix + text):
+            spelling = self._vocabulary.tokens[token]
+            ids += (
+                [i for each in spelling for i in self._scheme.encode(each)] if spelling in markup else [token]
+            )
+        return ids
+
     def decode(self, ids: Iterable[Any]) -> str:
         """The text of `ids`, less a BOS, and the space after it, that `encode` would have put first."""
         ids = list(map(operator.index, ids))
@@ -120,4 +162,4 @@ class StreamDecoder:
 
 def load_tokenizer(source: Source) -> Tokenizer:
     """The tokenizer of a model file, or of a GGUF file that holds only a vocabulary."""
-    return Tokenizer(read_header(source).metadata)
+    return Tokenizer(read_model_keys(source))

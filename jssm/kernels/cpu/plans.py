@@ -4,19 +4,25 @@ import dataclasses
 from typing import Any, Literal
 
 from jssm.kernels.cpu import host
-from jssm.kernels.cpu.macros import Ref, Tile, macro
-from jssm.kernels.cpu.simd import minimum
+from jssm.kernels.cpu.macros import I64, Ref, Tile, macro
+from jssm.kernels.cpu.simd import load, maximum
 from jssm.kernels.layouts import LAYOUTS, PANEL, Integers, Layout
 
 BLOCK = 128  # tokens for each task: their inputs stay in cache while the panels pass
 
 
 @macro
-def share(index: Tile, weights: Ref, y: Ref) -> tuple[Any, ...]:
-    """A task's panel, first token and end."""
-    panels = weights.shape[0]
-    first = index // panels * BLOCK
-    return index % panels, first, minimum(first + BLOCK, y.shape[0])
+def share(index: Tile, runs: Ref, y: Ref) -> tuple[Any, ...]:
+    """A task's panel, the column of `y` that it starts at, and the first slot and the end of its run."""
+    panels = y.shape[1] // PANEL
+    matrix, first, end = (load(runs, (index // panels, field)).astype(I64) for field in range(3))
+    return matrix * panels + index % panels, index % panels * PANEL, first, end
+
+
+@macro
+def source(places: Ref, slot: Tile, sharing: Tile) -> Tile:
+    """The row of the input that a slot reads. Each feeds `sharing` neighbouring rows of the result."""
+    return maximum(load(places, slot), 0) // sharing
 
 
 def tile_rows(tokens: int) -> int:

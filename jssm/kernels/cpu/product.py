@@ -1,42 +1,63 @@
-"""`kernels.matrix.product`, tuned.
+"""The products of `kernels.matrix`, tuned.
 
-A task multiplies one panel by a block of tokens, in register tiles with a row for each token and a lane
+A task multiplies one panel by a run of tokens, in register tiles with a row for each token and a lane
 for each output. Quantized weights are never expanded in memory: the input is rounded to integers, whose
 dot instructions do two or four times the work of float32's.
 """
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jssm.kernels import routing
 from jssm.kernels.cpu import simd
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import PREFETCH
 from jssm.kernels.cpu.macros import Ref, Tile, macro
-from jssm.kernels.cpu.plans import BLOCK, Plan, share, tile_lanes, tile_rows
+from jssm.kernels.cpu.plans import BLOCK, Plan, share, source, tile_lanes, tile_rows
 from jssm.kernels.cpu.quantized_product import quantized_product
 from jssm.kernels.cpu.rounding import round_tokens
-from jssm.kernels.cpu.simd import ending_in, fma, full, load, prefetch, shape, store
+from jssm.kernels.cpu.simd import ending_in, fma, full, load, prefetch, scratch, shape, store
 from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.layouts import PANEL
 from jssm.kernels.matrix import Matrix
 
 
 def product(matrix: Matrix, state: None, x: jax.Array, *, in_place: bool) -> Any:
+    count = math.prod(x.shape[:-1])
+    y = _scheduled(matrix, x, count, count, lambda rows: routing.in_order(count, rows, BLOCK))
+    return state, y.reshape(*x.shape[:-1], -1)
+
+
+def routed_product(matrix: Matrix, state: None, inputs: Any, *, in_place: bool) -> Any:
+    (x, experts), stack = inputs, matrix.shape[0]
+    schedule = functools.partial(routing.by_expert, experts.ravel(), stack)
+    y = _scheduled(matrix, x, experts.size, -(-experts.size // stack), schedule)
+    return state, y.reshape(*experts.shape, -1)
+
+
+def _scheduled(
+    matrix: Matrix, x: jax.Array, count: int, usual_run: int, schedule: Callable[[int], routing.Schedule]
+) -> jax.Array:
+    """`count` rows of results. `schedule` arranges them in tiles of the size that suits the usual run."""
     if x.dtype != jnp.float32 or x.size == 0:
         raise UncoveredError
-    tokens, panels = x.reshape(-1, x.shape[-1]), len(matrix.data)
-    rows = tile_rows(len(tokens))
-    result = jax.ShapeDtypeStruct((-(-len(tokens) // rows) * rows, panels * PANEL), x.dtype)
-    how = Launch(-(-len(tokens) // BLOCK) * panels, x.size * panels * PANEL, [result])
+    (outputs, columns), rows = matrix.shape[-2:], tile_rows(usual_run)
+    tokens, panels, (places, runs) = x.reshape(-1, columns), -(-outputs // PANEL), schedule(rows)
+    result = jax.ShapeDtypeStruct((count, panels * PANEL), x.dtype)
+    how, operands = Launch(len(runs) * panels, result.size * columns, [result]), (matrix.data, places, runs)
 
     if matrix.layout is None:
-        (y,) = launch(_float_product, how, matrix.data, tokens, dtype=matrix.data.dtype.name, rows=rows)
+        (y,) = launch(_float_product, how, *operands, tokens, dtype=matrix.data.dtype.name, rows=rows)
     else:
-        plan = Plan.choose(matrix.layout, matrix.activation_bits, len(tokens))
-        (y,) = launch(quantized_product, how, matrix.data, *round_tokens(tokens, plan), plan=plan)
-    return state, y[: len(tokens), : matrix.shape[0]].reshape(*x.shape[:-1], -1)
+        plan = Plan.choose(matrix.layout, matrix.activation_bits, usual_run)
+        rounded = round_tokens(tokens, places, count // len(tokens), plan)
+        (y,) = launch(quantized_product, how, *operands, *rounded, plan=plan)
+    return y[:, :outputs]
 
 
 def float_rows(data: jax.Array, state: None, rows: jax.Array, *, in_place: bool) -> Any:
@@ -65,13 +86,17 @@ def _float_product(dtype: str, rows: int) -> Task:
     column_bytes = PANEL * jnp.dtype(dtype).itemsize
 
     @macro
+    def tokens_of(places: Ref, slot: Tile, x: Ref, y: Ref) -> tuple[Tile, ...]:
+        return tuple(source(places, slot + i, y.shape[0] // x.shape[0]) for i in range(rows))
+
+    @macro
     def add_columns(total: Tile, weights: Ref, x: Ref, at: Any, k: Tile, count: int) -> Tile:
-        panel, token, lane = at
+        panel, tokens, lane = at
         prefetch(weights, (panel, k, 0), PREFETCH, count * column_bytes)
         terms = [
             (
                 convert(load(weights, (panel, k + i, lane), 1, lanes)),
-                load(x, (token, k + i), rows, 1, x.shape[0]),
+                Tile([load(x, (token, k + i)).rows[0] for token in tokens]),
             )
             for i in range(count)
         ]
@@ -80,16 +105,20 @@ def _float_product(dtype: str, rows: int) -> Task:
         return total
 
     def task(index: int, buffers: Any) -> None:
-        weights, x, y = buffers
-        weights, columns = ending_in(weights, PANEL), shape(x)[1]
-        panel, first, end = share(index, weights, y)
-        for token in range(first, end, rows):
+        weights, places, runs, x, y = buffers
+        weights, columns, totals = ending_in(weights, PANEL), shape(x)[1], scratch(rows, PANEL)
+        panel, column, first, end = share(index, runs, y)
+        for slot in range(first, end, rows):
+            tokens = tokens_of(places, slot, x, y)
             for lane in range(0, PANEL, lanes):
                 total = full(0, rows, lanes)
                 for k in range(0, columns - 3, 4):
-                    total = add_columns(total, weights, x, (panel, token, lane), k, 4)
+                    total = add_columns(total, weights, x, (panel, tokens, lane), k, 4)
                 for k in range(columns // 4 * 4, columns):
-                    total = add_columns(total, weights, x, (panel, token, lane), k, 1)
-                store(y, (token, panel * PANEL + lane), total)
+                    total = add_columns(total, weights, x, (panel, tokens, lane), k, 1)
+                store(totals, (0, lane), total)
+            for i in range(rows):
+                if load(places, slot + i) >= 0:
+                    store(y, (load(places, slot + i), column), load(totals, (i, 0), 1, PANEL))
 
     return task

@@ -103,27 +103,30 @@ def quantized_product(plan: Plan) -> Task:
         return fma(part, load_column(scales, (slab, tile, 0, 0), rows), total)
 
     def task(index: int, buffers: Any) -> None:
-        data, codes, scales, starts, sums, y = buffers
+        data, places, runs, codes, scales, starts, sums, y = buffers
         data, groups = ending_in(data, panel_bytes), shape(data)[1] * per_block
-        panel, first, end = share(index, data, y)
+        panel, column, run_start, run_end = share(index, runs, y)
         unpacked, totals = scratch(per_slab, vector_count, PANEL), scratch(BLOCK, PANEL)
         sources = unpacked, data, codes, scales, starts, sums
-        for token in range(end - first):
-            store(totals, (token, 0), full(0, 1, PANEL))
-        for slab in range(shape(codes)[0]):
-            count = min(per_slab, groups - slab * per_slab)
-            for nth in range(count):
-                stash(unpacked, data, panel, slab, nth)
-            for tile in range(first // rows, end // rows):
-                for lane in range(0, PANEL, lanes):
-                    place, at, products = (panel, slab, tile, lane), (tile * rows - first, lane), nothing()
-                    for nth in range(count):
-                        products = add_products(products, sources, place, nth)
-                    part = to_floats(products, data, place)
-                    for nth in range(count):
-                        part = add_offset(part, sources, place, nth)
-                    store(totals, at, add_slab(load(totals, at, rows, lanes), part, scales, slab, tile))
-        for token in range(first, end):
-            store(y, (token, panel * PANEL), load(totals, (token - first, 0), 1, PANEL))
+        for first in range(run_start, run_end, BLOCK):
+            end = min(first + BLOCK, run_end)
+            for slot in range(end - first):
+                store(totals, (slot, 0), full(0, 1, PANEL))
+            for slab in range(shape(codes)[0]):
+                count = min(per_slab, groups - slab * per_slab)
+                for nth in range(count):
+                    stash(unpacked, data, panel, slab, nth)
+                for tile in range(first // rows, end // rows):
+                    for lane in range(0, PANEL, lanes):
+                        place, at, dots = (panel, slab, tile, lane), (tile * rows - first, lane), nothing()
+                        for nth in range(count):
+                            dots = add_products(dots, sources, place, nth)
+                        part = to_floats(dots, data, place)
+                        for nth in range(count):
+                            part = add_offset(part, sources, place, nth)
+                        store(totals, at, add_slab(load(totals, at, rows, lanes), part, scales, slab, tile))
+            for slot in range(first, end):
+                if load(places, slot) >= 0:
+                    store(y, (load(places, slot), column), load(totals, (slot - first, 0), 1, PANEL))
 
     return task

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.macros import F32, I8, I16, I32, Tile, macro
-from jssm.kernels.cpu.plans import Plan, Rounding
+from jssm.kernels.cpu.plans import Plan, Rounding, source
 from jssm.kernels.cpu.simd import (
     ROUNDER,
     full,
@@ -31,15 +31,15 @@ class Rounded(NamedTuple):
     sums: jax.Array  # of the codes, for the weights' offsets
 
 
-def round_tokens(tokens: jax.Array, plan: Plan) -> Rounded:
+def round_tokens(tokens: jax.Array, places: jax.Array, sharing: int, plan: Plan) -> Rounded:
     rounding = plan.rounding
-    tiles = -(-len(tokens) // plan.rows)
+    tiles = len(places) // plan.rows
     axes = -(-tokens.shape[1] // rounding.slab), tiles, rounding.slab // rounding.group, plan.rows
     codes = jax.ShapeDtypeStruct((*axes, rounding.words), jnp.int32)
     others = [jax.ShapeDtypeStruct(axes, dtype) for dtype in (jnp.float32, jnp.int32, jnp.float32)]
-    how = Launch(tiles, 4 * tokens.size, [codes, *others])
-    weights = jnp.array([plan.layout.codes.zero, plan.largest_weight], jnp.int32)
-    return Rounded(*launch(_round, how, tokens, weights, rounding=rounding))
+    how = Launch(tiles, 4 * sharing * tokens.size, [codes, *others])
+    numbers = jnp.array([plan.layout.codes.zero, plan.largest_weight, sharing], jnp.int32)
+    return Rounded(*launch(_round, how, tokens, places, numbers, rounding=rounding))
 
 
 def _round(rounding: Rounding) -> Task:
@@ -69,11 +69,11 @@ def _round(rounding: Rounding) -> Task:
         )
 
     def task(tile: int, buffers: Any) -> None:
-        x, weights, codes, scales, starts, sums = buffers
-        (tokens, columns), rows = shape(x), shape(codes)[3]
-        zero, largest_weight = load(weights, 0), load(weights, 1)
-        for row in range(rows):
-            token = min(tile * rows + row, tokens - 1)
+        x, places, numbers, codes, scales, starts, sums = buffers
+        columns, rows = shape(x)[1], shape(codes)[3]
+        zero, largest_weight, sharing = load(numbers, 0), load(numbers, 1), load(numbers, 2)
+        for row in range(rows if load(places, tile * rows) >= 0 else 0):
+            token = source(places, tile * rows + row, sharing)
             for first in range(0, columns, span):
                 slab, end = first // slab_width, min(first + span, columns)
                 peaks = magnitudes = full(0, 1, width)

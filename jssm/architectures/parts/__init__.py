@@ -1,17 +1,18 @@
 """Keys and tensors that several architectures read in the same way."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from jssm.formats.checkpoint import Checkpoint
 from jssm.layers.base import Mixer, Norm
 from jssm.model import Block, Model
 
-ATTENTION_KEYS = (
-    *("attention.key_length", "attention.value_length", "attention.sliding_window"),
-    *("rope.dimension_count", "rope.freq_base"),
+LAYER_KEYS = (
+    *("attention.key_length", "attention.value_length", "attention.sliding_window", "rope.*"),
+    *("expert_count", "expert_used_count", "expert_group_count", "expert_group_used_count"),
+    *("expert_shared_count", "expert_shared_feed_forward_length"),
 )
-"""Harmless in a file without attention layers."""
+"""Harmless unless a layer uses them, which then checks them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,14 +36,14 @@ def width(file: Checkpoint) -> int:
 
 
 def eps(file: Checkpoint) -> float:
-    return file.positive("attention.layer_norm_rms_epsilon")
+    return file.positive(next((key for key in file.epsilon_keys if key in file.keys), file.epsilon_keys[-1]))
 
 
 def norm(file: Checkpoint, name: str, *shape: int) -> Norm:
     """The norm whose weight is `name`, as llama.cpp spells it, with or without `.weight`."""
     other = name.removesuffix(".weight") if name.endswith(".weight") else f"{name}.weight"
     found = other if not file.has(name) and file.has(other) else name
-    return Norm(dataclasses.replace(file.array(found, *shape), saved_as=name), eps(file))
+    return Norm(dataclasses.replace(file.array(found, *shape), name=name), eps(file))
 
 
 def layers(file: Checkpoint) -> list[str]:
@@ -50,13 +51,17 @@ def layers(file: Checkpoint) -> list[str]:
     return [f"blk.{i}." for i in range(file.layer_count)]
 
 
+def block(file: Checkpoint, norm_name: str, mixer: Mixer, scale: float = 1.0) -> Block:
+    return Block(norm(file, norm_name, width(file)), mixer, scale=scale)
+
+
 def pure_model(file: Checkpoint, mixer: Callable[[Checkpoint, str], Mixer]) -> Model:
     """A stack of one kind of mixer, with no attention or feed-forward layer."""
     for key in ("feed_forward_length", "attention.head_count", "attention.head_count_kv"):
         file.require(key, not any(file.per_layer(key, 0)), f"0 in {file.architecture}")
-    file.ignore(*ATTENTION_KEYS)
-    blocks = (Block(norm(file, at + "attn_norm.weight", width(file)), mixer(file, at)) for at in layers(file))
-    return model(file, blocks)
+    return model(
+        file, [block(file, layer + "attn_norm.weight", mixer(file, layer)) for layer in layers(file)]
+    )
 
 
 def vocabulary_size(file: Checkpoint) -> int:
@@ -68,12 +73,13 @@ def vocabulary_size(file: Checkpoint) -> int:
     return size
 
 
-def model(file: Checkpoint, blocks: Iterable[Block]) -> Model:
-    file.ignore("context_length")
+def model(file: Checkpoint, blocks: list[Block], **scales: float) -> Model:
+    file.ignore("context_length", *LAYER_KEYS)
     shape = vocabulary_size(file), width(file)
     return Model(
-        embedding=file.matrix("token_embd.weight", *shape, sensitive=True),
+        embedding=file.linear("token_embd", *shape, sensitive=True),
         blocks=tuple(blocks),
         norm=norm(file, "output_norm.weight", width(file)),
-        head=file.matrix("output.weight", *shape, sensitive=True) if file.has("output.weight") else None,
+        head=file.linear("output", *shape, sensitive=True) if file.has("output.weight") else None,
+        **scales,
     )

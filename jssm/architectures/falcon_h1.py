@@ -1,0 +1,23 @@
+"""`falcon-h1`: attention beside Mamba-2, then a feed-forward layer. Its multipliers are in its weights."""
+
+from jssm.architectures import mamba2, parts
+from jssm.architectures.parts import attention, feed_forward
+from jssm.formats.checkpoint import Checkpoint
+from jssm.layers.parallel import Parallel
+from jssm.model import Block, Model
+
+
+def build(file: Checkpoint) -> Model:
+    for key in ("ssm.has_mup", "mlp_gate_multiplier"):
+        file.require(key, key not in file.keys, "absent: this is an early format, so convert the model again")
+    blocks: list[Block] = []
+    for i, layer in enumerate(parts.layers(file)):
+        mixer = Parallel(
+            attention.mixer(file, i, rotary=attention.rotary), mamba2.mixer(file, layer, hybrid=True)
+        )
+        swiglu = feed_forward.network(file, layer, feed_forward.hidden_width(file, i))
+        blocks += (
+            parts.block(file, layer + "attn_norm.weight", mixer),
+            parts.block(file, layer + "ffn_norm", swiglu),
+        )
+    return parts.model(file, blocks)

@@ -1,0 +1,53 @@
+"""What a model remembers of its file, and saving it as one again."""
+
+import dataclasses
+from typing import Any
+
+import jax
+
+from jssm.formats.checkpoint import Slot
+from jssm.formats.reader import Metadata, Tensor
+from jssm.formats.sources import Source
+from jssm.formats.weights import is_tensor, slot_of
+from jssm.formats.writer import fitting_type, stored_bytes, stored_type, write_gguf
+from jssm.layers.linear import Linear, is_linear
+from jssm.model import Model
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Origin:
+    """A model's keys, the slot of each of its tensors, and the layers that they describe."""
+
+    metadata: Metadata
+    slots: tuple[Slot, ...] = dataclasses.field(hash=False)
+    projections: tuple[str, ...] = dataclasses.field(compare=False)  # the name of each `Linear`'s weight
+    structure: Any = dataclasses.field(compare=False)  # the rest of the model's tree repeats it
+
+    @classmethod
+    def of(cls, skeleton: Model, metadata: Metadata) -> "Origin":
+        leaves, structure = jax.tree.flatten(skeleton, is_tensor)
+        names = tuple(slot_of(linear.weight).name for linear in projections_of(skeleton))
+        return cls(metadata, tuple(map(slot_of, leaves)), names, structure)
+
+
+def projections_of(model: Model) -> list[Linear]:
+    return list(filter(is_linear, jax.tree.leaves(model, is_linear)))
+
+
+def save(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
+    """Write a model, with the keys and vocabulary it was loaded with, as a GGUF file.
+
+    Weights keep their values exactly, unless `matrix_type` ("Q8_0", say) names a type to round them to.
+    """
+    if any(linear.adapters for linear in projections_of(model)):
+        raise ValueError("a model file cannot hold adapters: write them with save_adapter")
+    origin = model.origin
+    leaves, structure = jax.tree.flatten(dataclasses.replace(model, origin=None), is_tensor)
+    same_layers = isinstance(origin, Origin) and origin.structure == structure
+    if not same_layers or [leaf.shape for leaf in leaves] != [slot.shape for slot in origin.slots]:
+        raise ValueError("only weights may change before saving: the file's keys fix the layers and shapes")
+    weights, tensors = {}, {}
+    for slot, leaf in zip(origin.slots, leaves, strict=True):
+        wanted = matrix_type and is_tensor(leaf) and fitting_type(slot.name, matrix_type, leaf.shape[-1])
+        weights[slot.name], tensors[slot.name] = leaf, Tensor(wanted or stored_type(leaf), slot.stored_shape)
+    write_gguf(path, origin.metadata, tensors, lambda name: stored_bytes(weights[name], tensors[name].type))
