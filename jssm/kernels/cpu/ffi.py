@@ -41,7 +41,7 @@ EXTENSION_TYPE, EXTENSION_METADATA, METADATA_VERSION = 1, 3, 3
 API_CREATE_ERROR, API_DESTROY_ERROR, API_SCHEDULE, API_THREAD_COUNT = 6, 8, 17, 18
 
 # A call's one attribute. It names its kernel by a digest, not an address, so XLA may cache the program.
-CALL_KERNEL, CALL_TASKS, CALL_RESULT_RANK, CALL_SERIAL = range(4)
+CALL_KERNEL, CALL_TASKS, CALL_RESULT_RANK, CALL_SERIAL, CALL_STREAM = range(5)
 
 # Words after the pool's board: the helper, a message, and a hash table of (digest, address) pairs.
 HELPER, MESSAGE, KERNELS, SLOTS = pool.BOARD_WORDS, pool.BOARD_WORDS + 1, pool.BOARD_WORDS + 2, 1 << 14
@@ -62,6 +62,7 @@ class Launch:
     work: int  # roughly its multiply-adds
     results: Sequence[Any]  # their shapes and dtypes
     aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)  # result -> the operand it reuses
+    streams: bool = False  # the tasks read the first operand from start to end
 
 
 def launch(
@@ -77,7 +78,8 @@ def launch(
     aliases = {operand: result for result, operand in how.aliases.items()}
     call = jax.ffi.ffi_call(TARGET, results, vmap_method="expand_dims", input_output_aliases=aliases)
     serial_tasks = how.tasks * SERIAL_WORK // max(how.work, 1)
-    fields = np.array([digest, how.tasks, len(results[0].shape), serial_tasks], np.int64)
+    streamed = operands[0].size * operands[0].dtype.itemsize * how.streams
+    fields = np.array([digest, how.tasks, len(results[0].shape), serial_tasks, streamed], np.int64)
     with jax.named_scope(factory.__name__):
         return list(call(*operands, call=fields))
 
@@ -163,7 +165,8 @@ def _handler(frame: int) -> int:
     for _ in range(atomic_peek(board, pool.AWAKE), seats - 1):
         atomic("add", board, pool.AWAKE, 1)
         _ask_xla(frame, API_SCHEDULE, context, peek(board, HELPER), board)  # fails only without a pool
-    pool.run(board, entry, frame, tasks, seats)
+    stream = peek(peek(peek(frame, FRAME_ARGUMENTS), 0), BUFFER_DATA)
+    pool.run(board, entry, frame, tasks, seats, stream, _attribute(frame, CALL_STREAM))
     return 0
 
 

@@ -5,8 +5,8 @@ from typing import Any
 from llvmlite import ir
 
 from jssm.kernels.cpu import host
-from jssm.kernels.cpu.macros import I32, I64, Tile, broadcast, builder, macro
-from jssm.kernels.cpu.simd import call, scratch
+from jssm.kernels.cpu.macros import I8, I32, I64, Ref, Tile, broadcast, builder, macro
+from jssm.kernels.cpu.simd import call, prefetch, scratch
 
 
 def _int64(value: Any) -> ir.Value:
@@ -60,6 +60,11 @@ def atomic_peek(address: Any, index: Any) -> Tile:
 def atomic(operation: str, address: Any, index: Any, value: Any) -> Tile:
     """ "add" or "xchg", giving the old word."""
     return Tile([builder().atomic_rmw(operation, _word(address, index), _int64(value), "seq_cst")])
+
+
+@macro
+def fetch(address: Any, size: int) -> None:
+    prefetch(Ref(I8, builder().inttoptr(_int64(address), ir.PointerType()), (size,)), 0, 0, size)
 
 
 @macro

@@ -49,7 +49,8 @@ def _scheduled(
     (outputs, columns), rows = matrix.shape[-2:], tile_rows(usual_run)
     tokens, panels, (places, runs) = x.reshape(-1, columns), -(-outputs // PANEL), schedule(rows)
     result = jax.ShapeDtypeStruct((count, panels * PANEL), x.dtype)
-    how, operands = Launch(len(runs) * panels, result.size * columns, [result]), (matrix.data, places, runs)
+    how = Launch(len(runs) * panels, result.size * columns, [result], streams=len(runs) == 1)
+    operands = matrix.data, places, runs
 
     if matrix.layout is None:
         (y,) = launch(_float_product, how, *operands, tokens, dtype=matrix.data.dtype.name, rows=rows)

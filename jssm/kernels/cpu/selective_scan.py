@@ -49,7 +49,7 @@ def selective_scan(weights: Any, state: jax.Array, inputs: Any, *, in_place: boo
         return chunked_scan(weights, state, inputs, aliases)
     x, gates = x.reshape(steps, -1), (x if gate is None else gate).reshape(steps, -1)
     operands = state, a, dt_bias, skip, x, dt, b, c, gates, length[None]
-    how = Launch(-(-heads * width // CHANNELS), 3 * steps * state.size, [state, x], aliases)
+    how = Launch(-(-heads * width // CHANNELS), 3 * steps * state.size, [state, x], aliases, streams=True)
     state, y = launch(_scan, how, *operands, size=size, per_head=per_head, gated=gate is not None)
     return state, y.reshape(steps, heads, width)
 
