@@ -19,43 +19,82 @@ __all__ = ["write_random"]
 
 ROOT = Path(__file__).parents[1]
 CONFORMANCE = ROOT.parent / "shared" / "conformance"
-NO_NORMS = ["ssm_dt_norm", "ssm_b_norm", "ssm_c_norm"]
 
 
-def _shape(architecture, width, inner, state, rank, taps, omit=(), **more):
+def _shape(architecture, width, inner, state, rank, taps, has="", **more):
     keys = {"block_count": 2, "embedding_length": width, "context_length": 4096}
     keys |= {"ssm.inner_size": inner, "ssm.state_size": state, "ssm.time_step_rank": rank}
     keys |= {"ssm.conv_kernel": taps, "attention.layer_norm_rms_epsilon": 1e-5}
     return Config(
-        "tiny", architecture, 301, keys | {k.replace("__", "."): v for k, v in more.items()}, list(omit)
+        "tiny", architecture, 301, keys | {k.replace("__", "."): v for k, v in more.items()}, has.split()
     )
 
 
-def _plamo2(*sizes, heads, key_heads, head_width, hidden):
-    attention = {"attention.head_count": heads, "attention.head_count_kv": [0, key_heads]}
-    attention |= {"attention.key_length": head_width, "attention.value_length": head_width}
-    return _shape("plamo2", *sizes, ["output"], ssm__group_count=0, feed_forward_length=hidden, **attention)
+def _attention(heads, key_heads, width):
+    keys = {"head_count": heads, "head_count_kv": key_heads, "key_length": width, "value_length": width}
+    return {f"attention.{key}": value for key, value in keys.items()}
 
+
+def _plamo2(*sizes, hidden, **more):
+    return _shape("plamo2", *sizes, ssm__group_count=0, feed_forward_length=hidden, **more)
+
+
+def _hybrid(architecture, has, key_heads, **more):
+    """Of sizes that llama.cpp takes."""
+    keys = {"ssm.group_count": 2, "feed_forward_length": 64} | _attention(4, key_heads, 8) | more
+    return _shape(architecture, 32, 64, 16, 4, 4, "ssm_conv1d.bias " + has, **keys)
+
+
+def _granite(has, **more):
+    scales = {"embedding_scale": 6.0, "residual_scale": 0.4, "attention.scale": 0.5, "logit_scale": 3.0}
+    return _hybrid("granitehybrid", "ssm_norm.weight " + has, [0, 2], **scales, **more)
+
+
+def _nemotron(architecture, has, **more):
+    keys = {"block_count": 3, "feed_forward_length": [0, 64, 0], "attention.layer_norm_epsilon": 1e-3}
+    return _hybrid(architecture, "ssm_norm.weight output.weight " + has, [0, 0, 2], **keys | more)
+
+
+EXPERTS = {"expert_count": 8, "expert_used_count": 3, "expert_shared_feed_forward_length": 32}
+BIASES = "attn_q.bias attn_k.bias attn_v.bias ffn_up.bias ffn_gate.bias ffn_down.bias attn_output.bias "
+SCALES = "ssm_in.scale ffn_up.scale ffn_up_exps.scale ffn_down_exps.scale attn_k.scale output.scale "
 
 SHAPES = {
-    "mamba": _shape("mamba", 32, 64, 16, 4, 4, ["output", *NO_NORMS]),
-    "mamba-odd": _shape("mamba", 21, 43, 5, 3, 2, NO_NORMS),
-    "mamba-weighted-norms": _shape("mamba", 24, 48, 7, 5, 5),
-    "mamba-weightless-norms": _shape("mamba", 24, 48, 16, 5, 3, NO_NORMS, ssm__dt_b_c_rms=True),
-    "mamba2": _shape("mamba2", 32, 96, 16, 6, 4, ["output"], ssm__group_count=2),
-    "mamba2-odd": _shape("mamba2", 19, 42, 9, 6, 5, ssm__group_count=3),
-    "mamba2-no-norm": _shape("mamba2", 32, 96, 16, 6, 1, ["ssm_norm"], ssm__group_count=3),
-    "plamo2": _plamo2(32, 64, 16, 4, 4, heads=4, key_heads=2, head_width=16, hidden=64),
-    "plamo2-odd": _plamo2(23, 35, 6, 5, 2, heads=[0, 3], key_heads=1, head_width=6, hidden=17),
+    "mamba": _shape("mamba", 32, 64, 16, 4, 4),
+    "mamba-odd": _shape("mamba", 21, 43, 5, 3, 2, "output.weight"),
+    "mamba-weighted-norms": _shape("mamba", 24, 48, 7, 5, 5, "output.weight ssm_dt_norm.weight"),
+    "mamba-weightless-norms": _shape("mamba", 24, 48, 16, 5, 3, "output.weight", ssm__dt_b_c_rms=True),
+    "mamba2": _shape("mamba2", 32, 96, 16, 6, 4, "ssm_norm.weight", ssm__group_count=2),
+    "mamba2-odd": _shape("mamba2", 19, 42, 9, 6, 5, "ssm_norm.weight output.weight", ssm__group_count=3),
+    "mamba2-no-norm": _shape("mamba2", 32, 96, 16, 6, 1, "output.weight", ssm__group_count=3),
+    "plamo2": _plamo2(32, 64, 16, 4, 4, hidden=64, **_attention(4, [0, 2], 16)),
+    "plamo2-odd": _plamo2(23, 35, 6, 5, 2, hidden=17, **_attention([0, 3], [0, 1], 6)),
+    "jamba": _hybrid("jamba", "blk.1.ffn_gate_inp.weight", [0, 2], **EXPERTS, **{"ssm.group_count": 0}),
+    "granite-moe": _granite("ffn_gate_exps.weight", **EXPERTS, rope__scaling__finetuned=False),
+    "granite-rotary": _granite(BIASES + "rope_freqs.weight"),
+    "granite-half-rotary": _granite("attn_qkv.weight " + BIASES, **EXPERTS, rope__dimension_count=4),
+    "falcon-h1": _hybrid("falcon-h1", "ssm_norm.weight output.weight", 2, rope__freq_base=1e11),
+    "nemotron": _nemotron("nemotron_h", "attn_qkv.weight attn_qkv.bias " + BIASES),
+    "nemotron-moe": _nemotron(
+        "nemotron_h_moe",
+        SCALES,
+        **EXPERTS,
+        expert_feed_forward_length=24,
+        expert_weights_scale=2.5,
+        expert_group_count=4,
+        expert_group_used_count=2,
+        moe_latent_size=16,
+    ),
 }
 MAIN_SHAPES = ["mamba", "mamba2", "plamo2"]
+HYBRIDS = ["jamba", "granite-moe", "falcon-h1", "nemotron-moe"]
 
 
-def rewrite(source, target, keys=None, tensors=None):
+def rewrite(source, target, keys=None, tensors=None, **splitting):
     """Copy a file with the gguf package alone, setting some keys and tensors, or dropping them with None."""
     reader, keys, tensors = gguf.GGUFReader(source), dict(keys or {}), dict(tensors or {})
     architecture = keys.pop("general.architecture", reader.fields["general.architecture"].contents())
-    writer = gguf.GGUFWriter(target, architecture)
+    writer = gguf.GGUFWriter(target, architecture, **splitting)
     for name, field in reader.fields.items():
         if not name.startswith(("GGUF.", "general.architecture")) and name not in keys:
             writer.add_key_value(name, field.contents(), *field.types)
@@ -74,6 +113,11 @@ def rewrite(source, target, keys=None, tensors=None):
     writer.write_tensors_to_file()
     writer.close()
     return target
+
+
+def split(source, folder, tensors_in_each, **options):
+    rewrite(source, folder / "model.gguf", split_max_tensors=tensors_in_each, **options)
+    return sorted(folder.glob("model-*.gguf"))
 
 
 def random_rows(tensor_type, rows, columns, seed=0):

@@ -57,38 +57,98 @@ def attention(q, k, v, scale, window=None):
     return ys
 
 
-def rotate(x, base):
-    half = x.shape[2] // 2
-    turned = (x[..., :half] + 1j * x[..., half:]) * np.exp(
-        1j * np.arange(len(x))[:, None, None] * base ** (-np.arange(half) / half)
+def rotate(x, base, width, factors=1):
+    half = width // 2
+    turned = (x[..., :half] + 1j * x[..., half:width]) * np.exp(
+        1j * np.arange(len(x))[:, None, None] * base ** (-np.arange(half) / half) / factors
     )
-    return np.concatenate([turned.real, turned.imag], axis=2)
+    return np.concatenate([turned.real, turned.imag, x[..., width:]], axis=2)
+
+
+def read(path):
+    reader = gguf.GGUFReader(path)
+    keys = {name.split(".", 1)[1]: field.contents() for name, field in reader.fields.items()}
+    tensors = {t.name: np.float64(gguf.dequantize(t.data, t.tensor_type)) for t in reader.tensors}
+    return keys, {name.removesuffix(".weight"): value for name, value in tensors.items()}
+
+
+def project(w, name, x):
+    return x @ w[name].T + w.get(f"{name}.bias", 0)
 
 
 class Model:
-    def __init__(self, path, window=None):
-        reader = gguf.GGUFReader(path)
-        self.kind, self.window = reader.fields["general.architecture"].contents(), window
-        self.keys = {name.split(".", 1)[1]: field.contents() for name, field in reader.fields.items()}
-        self.weights = {
-            t.name.removesuffix(".weight"): np.float64(gguf.dequantize(t.data, t.tensor_type))
-            for t in reader.tensors
-        }
-        self.eps, self.inner = self.keys["attention.layer_norm_rms_epsilon"], self.keys["ssm.inner_size"]
+    def __init__(self, path, window=None, lora=()):
+        (self.keys, self.weights), self.window = read(path), window
+        self.kind, self.inner = self.keys["architecture"], self.keys["ssm.inner_size"]
+        self.eps = (
+            self.keys.get("attention.layer_norm_rms_epsilon") or self.keys["attention.layer_norm_epsilon"]
+        )
         self.size, self.rank = self.keys["ssm.state_size"], self.keys["ssm.time_step_rank"]
+        for name in [name for name in self.weights if name.endswith(".scale")]:
+            scaled = self.weights[name.removesuffix(".scale")]
+            scaled *= self.weights.pop(name).reshape(-1, *[1] * (scaled.ndim - 1))
+        self.unadapted_embedding = self.weights["token_embd"]
+        for source, scale in lora:
+            keys, pairs = read(source)
+            for name in {name.rsplit(".", 2)[0] for name in pairs}:
+                a, b = (pairs[f"{name}.weight.lora_{half}"] for half in "ab")
+                factor = scale * (keys.get("lora.alpha", 0) / b.shape[-1] or 1)
+                self.weights[name] = self.weights[name] + factor * (
+                    a @ b.T if name == "token_embd" else b @ a
+                )
 
     def logits(self, tokens):
-        h = self.weights["token_embd"][tokens]
-        for i in range(self.keys["block_count"]):
+        h = self.weights["token_embd"][tokens] * self.keys.get("embedding_scale", 1)
+        for i in range(self.keys["block_count"] - self.keys.get("nextn_predict_layers", 0)):
             w = {name.split(".", 2)[2]: v for name, v in self.weights.items() if name.startswith(f"blk.{i}.")}
-            y = getattr(self, "attend" if "attn_qkv" in w else self.kind)(w, self.norm(h, w["attn_norm"]))
-            if self.kind == "plamo2":
-                h = h + self.norm(y, w["post_attention_norm"])
-                gate, up = np.split(self.norm(h, w["ffn_norm"]) @ w["ffn_up"].T, 2, axis=1)
-                y = self.norm((silu(gate) * up) @ w["ffn_down"].T, w["post_ffw_norm"])
-            h = h + y
-        head = self.weights.get("output", self.weights["token_embd"])
-        return self.norm(h, self.weights["output_norm"]) @ head.T
+            h = self.add(h, self.mix(w, self.norm(h, w["attn_norm"])), w.get("post_attention_norm"))
+            if "ffn_norm" in w:
+                h = self.add(h, self.feed(w, self.norm(h, w["ffn_norm"])), w.get("post_ffw_norm"))
+        head = self.weights.get("output", self.unadapted_embedding)
+        return self.norm(h, self.weights["output_norm"]) @ head.T / self.keys.get("logit_scale", 1)
+
+    def add(self, h, y, norm):
+        return h + self.keys.get("residual_scale", 1) * (y if norm is None else self.norm(y, norm))
+
+    def mix(self, w, u):
+        recurrent = self.plamo2 if self.kind == "plamo2" else self.mamba if "ssm_x" in w else self.mamba2
+        mixers = [mixer for mixer, name in [(recurrent, "ssm_in"), (self.attend, "attn_output")] if name in w]
+        return sum(mixer(w, u) for mixer in mixers or [self.feed])
+
+    def network(self, w, u, suffix=""):
+        hidden = project(w, "ffn_up" + suffix, u)
+        if self.kind == "plamo2":
+            gate, up = np.split(hidden, 2, axis=1)
+            hidden = silu(gate) * up
+        elif "ffn_gate" + suffix in w:
+            hidden = silu(project(w, "ffn_gate" + suffix, u)) * hidden
+        else:
+            hidden = silu(hidden) if self.kind == "granitehybrid" else np.maximum(hidden, 0) ** 2
+        return project(w, "ffn_down" + suffix, hidden)
+
+    def feed(self, w, u):
+        if "ffn_gate_inp" not in w:
+            return self.network(w, u)
+        x = u @ w["ffn_latent_down"].T if "ffn_latent_down" in w else u
+        y = np.zeros(x.shape)
+        for t, logits in enumerate(u @ w["ffn_gate_inp"].T):
+            for e, share in zip(*self.route(w, logits), strict=True):
+                y[t] += share * self.network(
+                    {name: w[name][e] for name in w if "_exps" in name}, x[t], "_exps"
+                )
+        y = y @ w["ffn_latent_up"].T if "ffn_latent_up" in w else y
+        return y + self.network(w, u, "_shexp") if "ffn_up_shexp" in w else y
+
+    def route(self, w, logits):
+        odds = 1 / (1 + np.exp(-logits)) if "exp_probs_b.bias" in w else np.exp(logits) / np.exp(logits).sum()
+        merit = (odds + w.get("exp_probs_b.bias", 0)).reshape(self.keys.get("expert_group_count") or 1, -1)
+        ranked = np.argsort(-np.sort(merit)[:, -2:].sum(axis=1))
+        merit[ranked[self.keys.get("expert_group_used_count") or 1 :]] = -np.inf
+        chosen = np.argsort(-merit.ravel())[: self.keys["expert_used_count"]]
+        total = (
+            odds[chosen].sum() if self.keys.get("expert_weights_norm", self.kind == "granitehybrid") else 1
+        )
+        return chosen, odds[chosen] / total * self.keys.get("expert_weights_scale", 1)
 
     def norm(self, x, weight):
         return rms(x, self.eps) * weight
@@ -129,11 +189,21 @@ class Model:
         return self.scanned(w, x, r @ w["ssm_dt"].T, b, c, z) @ w["ssm_out"].T
 
     def attend(self, w, u):
-        width = self.keys["attention.key_length"]
-        heads, key_heads = w["attn_q_norm"].size // width, w["attn_k_norm"].size // width
-        q, k, v = np.split(
-            (u @ w["attn_qkv"].T).reshape(len(u), -1, width), [heads, heads + key_heads], axis=1
+        heads = np.max(self.keys["attention.head_count"])
+        width = w["attn_output"].shape[1] // heads
+        fused = w["attn_qkv"] if "attn_qkv" in w else np.concatenate([w[f"attn_{x}"] for x in "qkv"])
+        bias = np.concatenate([w[f"attn_{x}.bias"] for x in "qkv"]) if "attn_q.bias" in w else 0
+        q, kv = np.split(
+            (u @ fused.T + w.get("attn_qkv.bias", bias)).reshape(len(u), -1, width), [heads], axis=1
         )
-        base = self.keys.get("rope.freq_base", 10000)
-        q, k = rotate(self.norm(q, w["attn_q_norm"]), base), rotate(self.norm(k, w["attn_k_norm"]), base)
-        return attention(q, k, v, width**-0.5, self.window).reshape(len(u), -1) @ w["attn_output"].T
+        k, v = np.split(kv, 2, axis=1)
+        if self.kind == "plamo2":
+            q, k = self.norm(q, w["attn_q_norm"]), self.norm(k, w["attn_k_norm"])
+        zipped = self.kind == "granitehybrid" and self.keys.get("rope.scaling.finetuned", True)
+        if zipped:
+            q, k = (x.reshape(len(u), -1, width // 2, 2).swapaxes(2, 3).reshape(x.shape) for x in (q, k))
+        if zipped or self.kind in ("plamo2", "falcon-h1"):
+            rope = self.keys.get("rope.freq_base", 10000), self.keys.get("rope.dimension_count", width)
+            q, k = (rotate(x, *rope, self.weights.get("rope_freqs", 1)) for x in (q, k))
+        y = attention(q, k, v, self.keys.get("attention.scale", width**-0.5), self.window)
+        return project(w, "attn_output", y.reshape(len(u), -1))

@@ -2,6 +2,7 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,43 +11,65 @@ from tests import oracle
 from tests.oracle import assert_close, error
 
 QUANTIZED = ["mamba-q5_k_m", "mamba2-q4_k_m", "plamo2-q8_0"]
-CASES = ["mamba", "falcon-mamba", "mamba2", "mamba2-groups", "plamo2", "plamo2-head-array", *QUANTIZED]
+CASES = [
+    *("mamba", "falcon-mamba", "mamba2", "mamba2-groups", "plamo2", "plamo2-head-array", *QUANTIZED),
+    *("jamba", "granite-hybrid", "granite-hybrid-moe", "falcon-h1", "falcon-h1-no-norm"),
+    *("nemotron-h", "nemotron-h-moe", "lora/mamba-lora", "lora/mamba2-lora"),
+]
 
 
 @pytest.fixture
 def case(conformance, name):
-    return conformance / "models" / f"{name}.gguf", np.load(conformance / "models" / f"{name}.npz")
+    """A model's path, its adapters and its answers."""
+    path, expected = (conformance / "models" / f"{name}.{suffix}" for suffix in ("gguf", "npz"))
+    if name.startswith("lora/"):
+        return path.parents[1] / path.name.replace("-lora", ""), [(path, 1)], np.load(expected)
+    return path, [], np.load(expected)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_in_one_call_in_pieces_and_token_by_token(form, case, name):
-    path, expected = case
-    model, tokens, tolerance = jssm.load(path), expected["tokens"], 2e-3 if name in QUANTIZED else 1e-4
-    assert_close(jssm.forward(model, jssm.init_state(model), tokens)[1], expected["logits"], tolerance)
+def assert_agrees_however_fed(model, expected, tolerance):
+    tokens, start = expected["tokens"], jssm.init_state(model, capacity=160)
+    assert_close(jax.jit(jssm.forward)(model, start, tokens)[1], expected["logits"], tolerance)
 
-    state, fed = jssm.init_state(model), 0
+    state, fed = start, 0
     for size in (1, 2, 3, 63, 81):
         state, logits = jssm.prefill(model, state, tokens[fed : fed + size])
         fed += size
         assert_close(logits, expected["logits"][fed - 1], tolerance)
 
-    state, rows = jssm.init_state(model), []
+    state, rows = start, []
     for token in tokens:
         state, logits = jssm.step(model, state, token)
         rows.append(logits)
     assert_close(np.stack(rows), expected["logits"], tolerance)
 
+    lengths = np.array([1, 150, 37])
+    _, logits = jax.jit(jax.vmap(jssm.prefill, (None, None, None, 0)))(model, start, tokens, lengths)
+    assert_close(logits, expected["logits"][lengths - 1], tolerance)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_in_one_call_in_pieces_token_by_token_and_ragged(form, case, name):
+    path, lora, expected = case
+    assert_agrees_however_fed(jssm.load(path, lora), expected, 2e-3 if name in QUANTIZED else 1e-4)
+
+
+@pytest.mark.parametrize("part", [1, 2, 3])
+def test_the_split_copy(conformance, part):
+    model = jssm.load(conformance / "models" / "split" / f"mamba2-groups-{part:05}-of-00003.gguf")
+    assert_agrees_however_fed(model, np.load(conformance / "models" / "mamba2-groups.npz"), 1e-4)
+
 
 @pytest.mark.parametrize("name", CASES)
 def test_greedy_continuation(case):
-    path, expected = case
-    (completion,) = jssm.Engine(path).generate([expected["tokens"]], max_new_tokens=24, temperature=0)
+    path, lora, expected = case
+    (completion,) = jssm.Engine(path, lora=lora).generate([expected["tokens"]], 24, temperature=0)
     assert completion.tokens == expected["greedy"].tolist()
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
 def test_8_bit_activations_are_no_worse_than_llama_cpp(case):
-    path, expected = case
+    path, _, expected = case
     model = jssm.load(path, activation_bits=8)
     _, logits = jssm.forward(model, jssm.init_state(model), expected["tokens"])
     assert error(logits, expected["logits"]) <= error(expected["llama_logits"], expected["logits"])
@@ -54,8 +77,8 @@ def test_8_bit_activations_are_no_worse_than_llama_cpp(case):
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_oracle_agrees_too(case):
-    path, expected = case
-    assert_close(oracle.Model(path).logits(expected["tokens"]), expected["logits"], 1e-4)
+    path, lora, expected = case
+    assert_close(oracle.Model(path, lora=lora).logits(expected["tokens"]), expected["logits"], 1e-4)
 
 
 @pytest.mark.parametrize("name", ["falcon", "gpt-neox", "llama-spm", "mpt", "plamo2", "refact"])

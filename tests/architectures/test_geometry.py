@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import jssm
-from jssm.architectures import open_checkpoint, outline
+from jssm.architectures import outline
 from jssm.architectures.synthetic import Blueprint
 from jssm.formats import packing
 from jssm.formats.configs import configs
-from jssm.formats.reader import Header, read_header
+from jssm.formats.reader import read_header
 from jssm.formats.weights import abstract_weights
 from tests import oracle
 from tests.files import MAIN_SHAPES, SHAPES, random_rows, rewrite, write_random
@@ -36,6 +36,21 @@ def test_other_matrix_types(tiny, shape, matrix_type, tolerance):
     path = tiny(shape, matrix_type)
     assert_close(logits_of(path), oracle.Model(path).logits(TOKENS), tolerance)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves(jssm.load(path))) < 1.3 * path.stat().st_size
+
+
+def test_quantized_experts_stay_quantized(form, tiny):
+    path = tiny("granite-moe", "Q4_0")
+    assert_close(logits_of(path), oracle.Model(path).logits(TOKENS), 2e-3)
+    assert jssm.load(path).blocks[1].mixer.routed.up.weight.data.nbytes == 8 * 64 * 18
+
+
+def test_draft_layers_are_left_out(tiny, tmp_path):
+    keys = {"block_count": 4, "nextn_predict_layers": 1}
+    keys |= {"feed_forward_length": [0, 64, 0, 64], "attention.head_count_kv": [0, 0, 2, 2]}
+    keys = {f"nemotron_h.{key}": value for key, value in keys.items()}
+    tensors = {"blk.3.nextn.enorm.weight": np.ones(32, np.float32)}
+    path = rewrite(tiny("nemotron"), tmp_path / "file", keys, tensors)
+    assert_same(logits_of(path), logits_of(tiny("nemotron")))
 
 
 def test_every_tensor_type_in_one_file(tmp_path):
@@ -96,10 +111,7 @@ def test_a_windowed_cache_is_window_sized_and_never_fills(tiny):
 
 def abstract_model(config):
     blueprint = Blueprint(config, "Q8_0")
-    outline(blueprint)
-    header = Header(None, blueprint.metadata, blueprint.invented)
-    file = open_checkpoint(header)
-    return abstract_weights(header, outline(file)), file
+    return abstract_weights(outline(blueprint)), blueprint
 
 
 def test_plamo_2_1b_is_recognised_by_its_sizes():
@@ -114,6 +126,6 @@ def test_plamo_2_1b_is_recognised_by_its_sizes():
 @pytest.mark.parametrize("name", configs())
 def test_each_config_has_the_size_in_its_name(name):
     _, file = abstract_model(configs()[name])
-    size = name.rsplit("-", 1)[1]
+    size = name.rsplit("-", 1)[1].replace("tiny", "7b")
     named = float(size[:-1]) * {"m": 1e6, "b": 1e9}[size[-1]]
     assert 0.95 < sum(np.prod(tensor.shape) for tensor in file.tensors.values()) / named < 1.3

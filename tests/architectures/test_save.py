@@ -7,7 +7,7 @@ import pytest
 import jssm
 from jssm.formats.reader import read_header
 from tests import oracle
-from tests.files import MAIN_SHAPES
+from tests.files import HYBRIDS, MAIN_SHAPES
 
 
 def contents(path):
@@ -16,7 +16,7 @@ def contents(path):
     return keys, {t.name: (t.tensor_type, t.shape.tolist(), t.data.tobytes()) for t in reader.tensors}
 
 
-@pytest.mark.parametrize("shape", MAIN_SHAPES)
+@pytest.mark.parametrize("shape", MAIN_SHAPES + HYBRIDS)
 @pytest.mark.parametrize("matrix_type", ["F32", "BF16", "Q8_0"])
 def test_saving_gives_the_file_back(tiny, tmp_path, shape, matrix_type):
     jssm.save(tmp_path / "saved", jssm.load(tiny(shape, matrix_type)))
@@ -46,7 +46,7 @@ def test_a_failed_save_leaves_the_old_file(tiny, tmp_path):
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
 
 
-@pytest.mark.parametrize("shape", ["mamba", "mamba2", "plamo2-odd"])
+@pytest.mark.parametrize("shape", ["mamba", "mamba2", "plamo2-odd", "granite-rotary", "nemotron", *HYBRIDS])
 def test_llama_cpp_runs_what_is_saved(tiny, tmp_path, shape):
     llama_cpp = pytest.importorskip("llama_cpp")
     model, tokens = jssm.load(tiny(shape)), list(range(40))

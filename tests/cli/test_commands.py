@@ -1,12 +1,13 @@
 import json
 
+import jax
 import pytest
 from click.testing import CliRunner
 
 import jssm
 from jssm.cli import main
 from jssm.formats.sources import DEMO
-from tests.files import run_python
+from tests.files import rewrite, run_python
 
 
 def invoke(*arguments):
@@ -64,3 +65,13 @@ def test_an_error_is_one_line(arguments, message):
 
 def test_help_does_not_import_jax():
     assert " jax\n" not in run_python("-X", "importtime", "-m", "jssm", "--help").stderr
+
+
+def test_chat_with_a_scaled_adapter(tmp_path):
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}She said"
+    path, lora = rewrite(DEMO, tmp_path / "chat", {"tokenizer.chat_template": template}), tmp_path / "a:b"
+    zero, rest = jssm.partition(jssm.add_adapter(jssm.load(DEMO), jax.random.key(0)), jssm.Adapter)
+    jssm.save_adapter(lora, jssm.combine(jax.tree.map(lambda x: x + 0.02, zero), rest))
+    arguments = "Hello", "--chat", "--system", "Be kind", "-m", path, "--lora", f"{lora}:0.5", "-n", 12
+    (expected,) = jssm.Engine(DEMO, lora=[(lora, 0.5)]).generate("system: Be kind\nuser: Hello\nShe said", 12)
+    assert run_python("-m", "jssm", "generate", *arguments).stdout == expected.text + "\n"

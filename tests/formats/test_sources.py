@@ -8,31 +8,32 @@ import pytest
 
 import jssm
 from jssm.formats.sources import DEMO
-from tests.files import run_python
+from tests.files import run_python, split
 
 NAME = "hf://owner/repo/small/demo.gguf"
 
 
 @pytest.fixture
 def hub(tmp_path):
-    contents, downloads = DEMO.read_bytes(), []
+    files, downloads = {"small/demo.gguf": DEMO} | {part.name: part for part in split(DEMO, tmp_path, 30)}, []
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
-            found = self.path == "/owner/repo/resolve/main/small/demo.gguf"
+            found = files.get(self.path.removeprefix("/owner/repo/resolve/main/"))
+            contents = found.read_bytes() if found else b""
             self.send_response(200 if found else 404)
             self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header("Content-Length", str(len(contents) if found else 0))
+            self.send_header("Content-Length", str(len(contents)))
             self.send_header(
                 *("ETag", hashlib.sha256(contents).hexdigest())
                 if found
                 else ("X-Error-Code", "EntryNotFound")
             )
             self.end_headers()
-            return found
+            return contents
 
         def do_GET(self):
-            if self.do_HEAD():
+            if contents := self.do_HEAD():
                 downloads.append(self.path)
                 self.wfile.write(contents)
 
@@ -55,6 +56,12 @@ def test_a_file_is_downloaded_once_with_progress_and_then_works_offline(hub):
         == first.stdout
     )
     assert len(downloads) == 1
+
+
+def test_one_part_of_a_split_model_brings_the_others(hub):
+    name = "hf://owner/repo/model-00002-of-00002.gguf"
+    assert "mamba2" in run_python("-m", "jssm", "inspect", "--model", name, **hub[0]).stdout
+    assert len(hub[1]) == 2
 
 
 def test_a_file_that_the_hub_lacks(hub):

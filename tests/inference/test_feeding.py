@@ -13,8 +13,13 @@ TOKENS = np.random.default_rng(0).integers(301, size=3 * CHUNK + 1)
 
 
 @pytest.fixture(params=MAIN_SHAPES)
-def path(tiny, request):
-    return tiny(request.param)
+def shape(request):
+    return request.param
+
+
+@pytest.fixture
+def path(tiny, shape):
+    return tiny(shape)
 
 
 @pytest.fixture
@@ -81,6 +86,7 @@ def test_vmap_over_models(tiny, shape):
     assert_close(logits, np.stack([jssm.prefill(model, state, TOKENS[:8])[1] for model in models]), 2e-4)
 
 
+@pytest.mark.parametrize("shape", [*MAIN_SHAPES, "nemotron-moe"])
 def test_the_gradient_of_the_weights_predicts_a_small_change(model):
     def loss(model, dtype):
         return jnp.sin(
@@ -129,8 +135,8 @@ def test_memory_does_not_grow_with_the_prompt(tiny):
     assert long < 1.1 * short + 4 * 32768
 
 
-def test_a_full_cache_raises_or_gives_nan(form, tiny):
-    model = jssm.load(tiny("plamo2"))
+@pytest.mark.parametrize("shape", ["plamo2", "falcon-h1"])
+def test_a_full_cache_raises_or_gives_nan(form, model):
     state, logits = jssm.prefill(model, jssm.init_state(model, capacity=8), TOKENS[:8])
     assert np.isfinite(logits).all()
     with pytest.raises(ValueError, match="9 tokens exceed the state's capacity of 8"):
@@ -165,8 +171,9 @@ def test_misuse_is_named(tiny):
         jssm.init_state(model, dtype=jnp.bfloat16)
 
 
-def test_under_strict_dtype_promotion(form, tiny):
-    model = jssm.load(tiny("plamo2", "Q8_0"))
+@pytest.mark.parametrize("shape", ["plamo2", "nemotron-moe"])
+def test_under_strict_dtype_promotion(form, tiny, shape):
+    model = jssm.load(tiny(shape, "Q8_0"))
     with jax.numpy_dtype_promotion("strict"):
         _, logits = jax.jit(jssm.forward)(model, jssm.init_state(model, capacity=16), TOKENS[:9], 7)
     assert_close(jssm.forward(model, jssm.init_state(model), TOKENS[:9], 7)[1], logits, 2e-3)

@@ -46,3 +46,23 @@ def test_tokens_past_the_capacity_give_nan(form):
     _, y = attend(cache, inputs)
     assert_close(y[:10], oracle.attention(*inputs, 0.4)[:10])
     assert np.isnan(y[10:]).all()
+
+
+def test_a_cache_of_several_blocks_and_its_gradient(form):
+    cache, inputs = problem(700, 600, sliding=True)
+    cache, _ = attend(cache, [each[:690] for each in inputs])
+    last = [each[690:] for each in inputs]
+    assert_close(attend(cache, last)[1], oracle.attention(*inputs, 0.4, 600)[690:])
+
+    q, k, v = np.float64(inputs[0]), *inputs[1:]
+    direction = np.random.default_rng(1).standard_normal(q.shape)
+    ahead, behind = (oracle.attention(q + e * direction, k, v, 0.4, 600)[690:].sum() for e in (1e-6, -1e-6))
+    gradient = jax.grad(lambda q: attend(cache, (q, *last[1:]))[1].sum())(last[0])
+    assert np.vdot(gradient, direction[690:]) == pytest.approx((ahead - behind) / 2e-6, rel=1e-4)
+
+
+def test_unfilled_blocks_are_never_read(form):
+    cache, inputs = problem(12, 1024, sliding=False)
+    poisoned = kernels.Cache(*(each.at[:, 256:].set(np.nan) for each in (cache.keys, cache.values)), 0, False)
+    poisoned, _ = attend(poisoned, [each[:5] for each in inputs])
+    assert_close(attend(poisoned, [each[5:] for each in inputs])[1], oracle.attention(*inputs, 0.4)[5:])
