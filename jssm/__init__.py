@@ -10,8 +10,10 @@ if TYPE_CHECKING:
     from jssm.architectures import load
     from jssm.formats.adapters import add_adapter, save_adapter
     from jssm.formats.origin import save
+    from jssm.formats.states import load_state, save_state
     from jssm.inference.engine import Engine
     from jssm.inference.feeding import forward, prefill, step
+    from jssm.inference.requests import Request
     from jssm.inference.sampling import Sampling, sample
     from jssm.layers.linear import Adapter
     from jssm.model import Model, init_state
@@ -23,6 +25,7 @@ __all__ = [
     "Engine",
     "Model",
     "ModelError",
+    "Request",
     "Sampling",
     "add_adapter",
     "combine",
@@ -30,12 +33,14 @@ __all__ = [
     "init_state",
     "kernels",
     "load",
+    "load_state",
     "load_tokenizer",
     "partition",
     "prefill",
     "sample",
     "save",
     "save_adapter",
+    "save_state",
     "step",
 ]
 
@@ -44,6 +49,8 @@ _HOMES = {
     "architectures": ("load",),
     "formats.adapters": ("add_adapter", "save_adapter"),
     "formats.origin": ("save",),
+    "formats.states": ("load_state", "save_state"),
+    "inference.requests": ("Request",),
     "layers.linear": ("Adapter",),
     "pytree": ("combine", "partition"),
     "inference.engine": ("Engine",),

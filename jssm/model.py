@@ -1,7 +1,7 @@
 """The layer stack, from token ids to logits."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -66,14 +66,6 @@ class Model:
         return head @ (self.norm(h) / self.logit_divisor)
 
 
-def is_cache(node: Any) -> bool:
-    return isinstance(node, Cache)
-
-
-def caches_of(state: State) -> list[Cache]:
-    return list(filter(is_cache, jax.tree.leaves(state, is_cache)))
-
-
 def init_state(
     model: Model, batch: int | None = None, capacity: int | None = None, dtype: Any = jnp.float32
 ) -> State:
@@ -93,3 +85,50 @@ def init_state(
         return tuple(block.mixer.init_state(capacity, dtype) for block in model.blocks)
 
     return one() if batch is None else jax.vmap(one, axis_size=batch)()
+
+
+def abstract_state(model: Model, batch: int | None, capacity: int | None, dtype: Any = jnp.float32) -> State:
+    """The shapes of `init_state`."""
+    return _abstract_init.eval_shape(model, batch, capacity, jnp.dtype(dtype))
+
+
+_abstract_init = jax.jit(init_state, static_argnums=(1, 2, 3))
+
+
+def check_state(model: Model, state: State, batch: int | None = None, dtype: Any = None) -> None:
+    capacity = next((cache.keys.shape[-2] for cache in caches_of(state)), None)
+    expected = abstract_state(model, batch, capacity, dtype or first_array(state).dtype)
+    if jax.tree.structure(tuple(state)) != jax.tree.structure(expected):  # type: ignore[operator]
+        raise ValueError("this state was not made for this model: their layers differ")
+    for (path, found), needed in zip(
+        jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True
+    ):
+        if (found.shape, found.dtype) != (needed.shape, needed.dtype):
+            hint = ": batch with jax.vmap" if found.shape[1:] == needed.shape else ""
+            raise ValueError(
+                f"state{jax.tree_util.keystr(path)} is {found.dtype}{list(found.shape)}, "
+                f"but this model needs {needed.dtype}{list(needed.shape)}{hint}"
+            )
+
+
+def is_cache(node: Any) -> TypeGuard[Cache]:
+    return isinstance(node, Cache)
+
+
+def caches_of(state: State) -> list[Cache]:
+    return list(filter(is_cache, jax.tree.leaves(state, is_cache)))
+
+
+def first_array(state: State) -> Array:
+    return next(leaf for each in state for leaf in jax.tree.leaves(each))
+
+
+def state_bytes(state: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+
+
+def resized(state: State, like: State) -> State:
+    """With the capacity of `like`, which must have room for its tokens."""
+    return jax.tree.map(
+        lambda old, new: old.resized(new) if is_cache(old) else old, state, like, is_leaf=is_cache
+    )

@@ -65,8 +65,7 @@ def add_adapter(
 
 def save_adapter(path: Source, model: Model) -> None:
     """Write the model's adapters as one GGUF adapter that has, at scale 1, the effect they have now."""
-    adapted = {name: linear.adapters for name, linear in _by_name(model).items() if linear.adapters}
-    if not adapted:
+    if not (adapted := adapters_of(model)):
         raise ValueError("this model has no adapter to save: load it with lora=, or use add_adapter")
     first = next(iter(adapted.values()))[0]
     alpha, arrays = float(np.float32(first.scale * first.b.shape[-1])), {}
@@ -82,6 +81,16 @@ def save_adapter(path: Source, model: Model) -> None:
     metadata = Metadata({"general.architecture": _architecture(model)} | keys)
     write_gguf(
         path, metadata, {name: Tensor("F32", x.shape) for name, x in arrays.items()}, arrays.__getitem__
+    )
+
+
+def adapters_of(model: Model) -> dict[str, tuple[Adapter, ...]]:
+    return {name: linear.adapters for name, linear in _by_name(model).items() if linear.adapters}
+
+
+def without_adapters(model: Model) -> Model:
+    return jax.tree.map(
+        lambda x: dataclasses.replace(x, adapters=()) if is_linear(x) else x, model, is_leaf=is_linear
     )
 
 

@@ -34,6 +34,16 @@ def projections_of(model: Model) -> list[Linear]:
     return list(filter(is_linear, jax.tree.leaves(model, is_linear)))
 
 
+def tensors_of(model: Model) -> list[tuple[Slot, Any]]:
+    """Each array and matrix of a model without adapters, and its place in the file."""
+    origin = model.origin
+    leaves, structure = jax.tree.flatten(dataclasses.replace(model, origin=None), is_tensor)
+    same_layers = isinstance(origin, Origin) and origin.structure == structure
+    if not same_layers or [leaf.shape for leaf in leaves] != [slot.shape for slot in origin.slots]:
+        raise ValueError("only weights may change before saving: the file's keys fix the layers and shapes")
+    return list(zip(origin.slots, leaves, strict=True))
+
+
 def save(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
     """Write a model, with the keys and vocabulary it was loaded with, as a GGUF file.
 
@@ -41,13 +51,10 @@ def save(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
     """
     if any(linear.adapters for linear in projections_of(model)):
         raise ValueError("a model file cannot hold adapters: write them with save_adapter")
-    origin = model.origin
-    leaves, structure = jax.tree.flatten(dataclasses.replace(model, origin=None), is_tensor)
-    same_layers = isinstance(origin, Origin) and origin.structure == structure
-    if not same_layers or [leaf.shape for leaf in leaves] != [slot.shape for slot in origin.slots]:
-        raise ValueError("only weights may change before saving: the file's keys fix the layers and shapes")
     weights, tensors = {}, {}
-    for slot, leaf in zip(origin.slots, leaves, strict=True):
+    for slot, leaf in tensors_of(model):
         wanted = matrix_type and is_tensor(leaf) and fitting_type(slot.name, matrix_type, leaf.shape[-1])
         weights[slot.name], tensors[slot.name] = leaf, Tensor(wanted or stored_type(leaf), slot.stored_shape)
-    write_gguf(path, origin.metadata, tensors, lambda name: stored_bytes(weights[name], tensors[name].type))
+    write_gguf(
+        path, model.origin.metadata, tensors, lambda name: stored_bytes(weights[name], tensors[name].type)
+    )

@@ -1,9 +1,10 @@
 """Writing GGUF files."""
 
+import contextlib
 import math
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,25 +35,32 @@ def write_gguf(
     path: Source, metadata: Metadata, tensors: Mapping[str, Tensor], contents: Callable[[str], np.ndarray]
 ) -> None:
     """Write one tensor at a time, as `contents` gives its bytes. `path` changes only once all is written."""
-    target = Path(path).expanduser().resolve()
-    target.parent.stat()  # so that an error names the folder, not a temporary file
-    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-        writer = gguf.GGUFWriter(Path(folder) / target.name, metadata.values["general.architecture"])
+    with replacing(path) as temporary:
+        writer = gguf.GGUFWriter(temporary, metadata.values["general.architecture"])
         for key, value in metadata.values.items():
             if key not in ("general.architecture", "general.alignment") and value != []:
                 writer.add_key_value(key, _encoded(value), *metadata.types.get(key, _types_of(value)))
         for name, tensor in tensors.items():
             kind = gguf.GGMLQuantizationType[tensor.type]
             writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), tensor.nbytes, kind)
-        try:
+        with contextlib.closing(writer):
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_ti_data_to_file()
             for name in tensors:
                 writer.write_tensor_data(np.ascontiguousarray(contents(name)).view(np.uint8))
-        finally:
-            writer.close()
-        os.replace(Path(folder) / target.name, target)
+
+
+@contextlib.contextmanager
+def replacing(path: Source) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` only if all goes well."""
+    target = Path(path).expanduser().resolve()
+    target.parent.stat()  # so that an error names the folder, not a temporary file
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        yield (temporary := Path(folder) / target.name)
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        os.replace(temporary, target)
 
 
 def _types_of(value: Any) -> tuple[Value, ...]:

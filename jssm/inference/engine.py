@@ -1,175 +1,190 @@
 """Text in, text out."""
 
+import collections
 import dataclasses
 import functools
-import operator
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jssm.architectures import load
 from jssm.errors import ModelError
 from jssm.formats.sources import Source
+from jssm.formats.states import Snapshot, load_snapshot
 from jssm.inference import feeding
-from jssm.inference.decoding import BURST, choose, decode
-from jssm.inference.sampling import NO_TOKEN, Sampling
-from jssm.layers.attention import DEFAULT_CAPACITY
-from jssm.model import Model, State, caches_of, init_state, is_cache
-from jssm.text import StreamDecoder, Tokenizer
+from jssm.inference.budget import Budget
+from jssm.inference.requests import Completion, Job, Prompt, Request, Score, Settings
+from jssm.inference.scheduler import Scheduler, room
+from jssm.inference.scoring import score_each
+from jssm.model import Model, caches_of, check_state
+from jssm.text import Tokenizer
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
-
-BURST_SECONDS = 0.05
-"""How long the device decodes before it reports back."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Completion:
-    """What follows a prompt. It does not include the token that ended it."""
-
-    text: str
-    tokens: list[int]
-    stopped: Literal["end", "length"] | None  # None for a part of a stream that goes on
-
-
-@dataclasses.dataclass(frozen=True)
-class Score:
-    text: str
-    tokens: list[int]
-    logprobs: np.ndarray  # of each token after the first, given those before it
-
-    @property
-    def perplexity(self) -> float:
-        return float(np.exp(-self.logprobs.mean(dtype=np.float64))) if self.logprobs.size else np.nan
+NOT_FINITE = "the model gave logits that are not finite: its weights are probably damaged"
 
 
 class Engine:
-    """A model with its tokenizer. Keyword arguments go to `load`."""
+    """A model with its tokenizer, and a scheduler for many prompts.
 
-    def __init__(self, source: Source, **options: Any) -> None:
-        self.model: Model = load(source, **options)
+    `batch_size` is the most sequences to decode at once; by default, what is fastest and fits in memory.
+    `prefix_memory` is the bytes that the states of shared prefixes may take; 0 turns sharing off.
+    `speculate` drafts tokens from a lone sequence's own text, which is faster where that repeats.
+    Other keyword arguments go to `load`. `counts` adds up the tokens that the engine has handled.
+    """
+
+    def __init__(
+        self,
+        source: Source | Model,
+        *,
+        batch_size: int | None = None,
+        prefix_memory: int | None = None,
+        speculate: bool = False,
+        **options: Any,
+    ) -> None:
+        if isinstance(source, Model) and options:
+            raise TypeError(f"{', '.join(options)} cannot apply to a model that is already loaded")
+        self.model: Model = source if isinstance(source, Model) else load(source, **options)
+        self.counts: collections.Counter[str] = collections.Counter()
+        self._budget, self._speculate = Budget(self.model, batch_size, prefix_memory), speculate
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.model.origin.metadata)
 
     def generate(
-        self, prompts: Iterable[Prompt], max_new_tokens: int = 128, **options: Any
+        self, prompts: Iterable[Prompt | Request], max_new_tokens: int = 128, **settings: Any
     ) -> list[Completion]:
-        """One completion for each prompt, in order. The options are those of `stream`.
+        """One completion for each prompt, in order.
 
-        Each depends only on its own prompt, so several samples of one prompt need several seeds.
+        Each depends only on its own prompt and settings, so several samples of one prompt need several seeds.
         """
-        streams = [self.stream(prompt, max_new_tokens, **options) for prompt in _several(prompts)]
-        return [
-            Completion(
-                "".join(p.text for p in parts), [t for p in parts for t in p.tokens], parts[-1].stopped
-            )
-            for parts in map(list, streams)
-        ]
+        settings = self._with_snapshot(settings | {"max_new_tokens": max_new_tokens})
+        jobs = [self.prepare(prompt, **settings) for prompt in _several(prompts)]
+        # Long answers go first, so that the batch does not end with one of them alone.
+        order = sorted(range(len(jobs)), key=lambda i: -jobs[i].settings.max_new_tokens)
+        parts: list[list[Completion]] = [[] for _ in jobs]
+        for index, part in self.run(jobs[i] for i in order):
+            parts[order[index]].append(_finite(part))
+        return list(map(Completion.join, parts))
 
     def stream(
-        self, prompt: Prompt, max_new_tokens: int = 128, *, seed: int = 0, **sampling: Any
+        self, prompt: Prompt | Request, max_new_tokens: int = 128, **settings: Any
     ) -> Iterator[Completion]:
-        """A completion in parts, as it is made. `sampling` sets the fields of `Sampling`."""
-        if operator.index(max_new_tokens) < 0:
-            raise ValueError(f"max_new_tokens must be 0 or more, not {max_new_tokens}")
-        tokens = self._tokens(prompt) or [self.tokenizer.bos_id]
-        if tokens == [None]:
-            raise ValueError("the prompt is empty, and this model has no BOS token to start from")
-        return self._parts(self._bursts(tokens, max_new_tokens, Sampling(**sampling).checked(), seed))
+        """One completion in parts, as it is made."""
+        job = self.prepare(prompt, max_new_tokens=max_new_tokens, **settings)
+        return (_finite(part) for _, part in self.run([job]))
 
-    def score(self, texts: Iterable[Prompt]) -> list[Score]:
-        """The log-probabilities of each text's tokens, in order."""
-        return [self._score(text) for text in _several(texts)]
+    def run(
+        self, prompts: Iterable[Prompt | Request | Job], **settings: Any
+    ) -> Iterator[tuple[int, Completion]]:
+        """The parts of all completions as they are made, each with its prompt's index.
 
-    def _tokens(self, prompt: Any) -> list[Any]:
+        Prompts are taken as they are needed, so there may be any number of them.
+        """
+        settings = self._with_snapshot(settings)
+        jobs = (
+            each if isinstance(each, Job) else self.prepare(each, **settings) for each in _several(prompts)
+        )
+        return Scheduler(self.model, self.tokenizer, self._budget, jobs, self.counts, self._speculate).run()
+
+    def score(self, texts: Iterable[Prompt], contexts: Iterable[Prompt] | None = None) -> list[Score]:
+        """The log-probabilities of each text's tokens, given its context if there is one."""
+        texts = list(_several(texts))
+        if isinstance(contexts, str) or _is_chat(contexts) or contexts is None:
+            contexts = [contexts] * len(texts)  # type: ignore[list-item]
+        if len(contexts := list(contexts)) != len(texts):
+            raise ValueError(f"there are {len(texts)} texts, but {len(contexts)} contexts")
+        scores = list(self.run_scores(list(map(self.prepare_score, texts, contexts))))
+        if any(np.isnan(score.logprob) for score in scores):
+            raise ModelError(NOT_FINITE)
+        pairs = zip(scores, texts, strict=True)
+        return [
+            dataclasses.replace(score, text=text) if isinstance(text, str) else score for score, text in pairs
+        ]
+
+    def run_scores(self, jobs: Iterable[Job]) -> Iterator[Score]:
+        """Scores for any number of jobs from `prepare_score`, in order."""
+        return score_each(self.model, self.tokenizer, self._budget, jobs, self.counts)
+
+    def prepare(self, prompt: Prompt | Request, /, **settings: Any) -> Job:
+        """Check and tokenize a request for `run`."""
+        if isinstance(prompt, Request):
+            settings, prompt = settings | prompt.settings, prompt.prompt
+        settings = self._with_snapshot(settings)
+        start, before = settings.pop("state", None), 0
+        if start is None:
+            tokens = self._tokens(prompt)
+            if not len(tokens) and self.tokenizer.bos_id is None:
+                raise ValueError("the prompt is empty, and this model has no BOS token to start from")
+            tokens = tokens if len(tokens) else np.array([self.tokenizer.bos_id], np.int32)
+        else:
+            tokens = self._tokens_after(start, prompt)
+            before = max((int(cache.position) for cache in caches_of(start.state)[:1]), default=0)
+        job = Job(tokens, Settings.of(**settings), start, before, max(len(tokens) - 1, 0))
+        self._budget.require_room(room(job))
+        return job
+
+    def prepare_score(self, text: Prompt, context: Prompt | None = None) -> Job:
+        """Strings are tokenized together. A token that spans the join counts as the text's."""
+        if context is None:
+            tokens, given = self._tokens(text), 0
+        elif isinstance(context, str) and isinstance(text, str):
+            tokens = self._tokens(context + text)
+            given = int(
+                np.cumprod([x == y for x, y in zip(self._tokens(context), tokens, strict=False)]).sum()
+            )
+        else:
+            first = self._tokens(context)
+            tokens, given = np.concatenate([first, self._tokens(text, continues=True)]), len(first)
+        if context is not None and not given and self.tokenizer.bos_id is not None:
+            tokens = np.insert(tokens, 0, self.tokenizer.bos_id)  # so that the first token is scored too
+        self._budget.require_room(len(tokens))
+        return Job(tokens, context=max(given - 1, 0))
+
+    def _tokens(self, prompt: Any, continues: bool = False) -> np.ndarray:
         if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
-        if _is_chat(prompt):
-            return self.tokenizer.encode_chat(prompt)
-        if np.ndim(prompt) != 1:
+            prompt = self.tokenizer.encode_more(prompt) if continues else self.tokenizer.encode(prompt)
+        elif _is_chat(prompt):
+            prompt = self.tokenizer.encode_chat(prompt)
+        elif np.ndim(prompt) != 1:
             raise TypeError(
                 f"each prompt must be a string, or a list of token ids or of messages, not {prompt!r:.40}"
             )
-        return feeding.checked_tokens(self.model, prompt, ndim=1).tolist()
+        return feeding.checked_tokens(self.model, prompt, ndim=1)
 
-    def _fresh_state(self, tokens: int) -> State:
-        """Capacities are powers of two, so that few shapes are ever compiled."""
-        return init_state(self.model, capacity=max(DEFAULT_CAPACITY, 1 << (tokens - 1).bit_length()))
-
-    def _with_room(self, state: State, tokens: int) -> State:
-        """Caches grow as the text does, so a generous `max_new_tokens` costs nothing."""
-        if all(tokens <= (cache.capacity or tokens) for cache in caches_of(state)):
-            return state
-        grown = lambda old, new: old.moved_into(new) if is_cache(old) else old  # noqa: E731
-        return jax.tree.map(grown, state, self._fresh_state(tokens), is_leaf=is_cache)
-
-    def _parts(self, bursts: Iterator[list[int]]) -> Iterator[Completion]:
-        decoder = StreamDecoder(self.tokenizer)
-        for tokens in bursts:
-            if tokens[-1] == NO_TOKEN:
-                raise ModelError(
-                    "the model gave logits that are not finite: its weights are probably damaged"
-                )
-            if tokens[-1] in self.tokenizer.end_ids:
-                yield Completion(decoder.feed(tokens[:-1], final=True), tokens[:-1], "end")
-                return
-            yield Completion(decoder.feed(tokens), tokens, None)
-        yield Completion(decoder.feed([], final=True), [], "length")
-
-    def _bursts(
-        self, prompt: list[int], remaining: int, settings: Sampling, seed: int
-    ) -> Iterator[list[int]]:
-        if remaining == 0:
-            return
-        seen, ends = np.zeros((2, self.model.vocabulary_size), bool)
-        seen[prompt] = ends[list(self.tokenizer.end_ids)] = True
-        state, logits = feeding.prefill(self.model, self._fresh_state(len(prompt)), prompt)
-        cursor = choose(settings, jax.random.key(seed), seen, logits)
-        yield [int(cursor.token)]
-        remaining, limit, fed = remaining - 1, 1, len(prompt)
-        while remaining:
-            state = self._with_room(state, fed + min(limit, remaining))
-            started = time.perf_counter()
-            state, cursor, tokens, count = decode(
-                self.model, state, cursor, settings, ends, min(limit, remaining)
+    def _tokens_after(self, start: Snapshot, prompt: Prompt) -> np.ndarray:
+        tokens = self._tokens(prompt, continues=True)
+        if _is_chat(prompt):
+            if not np.array_equal(tokens[: len(start.tokens)], start.tokens):
+                raise ValueError("these messages do not start with the text that the state was saved after")
+            tokens = tokens[len(start.tokens) :]
+        if not len(tokens) and start.logits is None:
+            raise ValueError(
+                "the prompt is empty, and this state does not say what comes next: give some text"
             )
-            burst = np.asarray(tokens)[: int(count)].tolist()
-            limit = int(np.clip(len(burst) * BURST_SECONDS / (time.perf_counter() - started), 1, BURST))
-            remaining, fed = remaining - len(burst), fed + len(burst)
-            yield burst
+        return tokens
 
-    def _score(self, text: Prompt) -> Score:
-        tokens = np.array(self._tokens(text), np.int32)
-        state, logprobs = self._fresh_state(len(tokens)), [np.zeros(0, np.float32)]
-        for (inputs, count), (targets, _) in zip(
-            feeding.pieces(tokens[:-1]), feeding.pieces(tokens[1:]), strict=True
-        ):
-            state, piece = _logprobs(self.model, state, inputs, targets, count)
-            logprobs.append(np.asarray(piece)[:count])
-        return Score(
-            text if isinstance(text, str) else self.tokenizer.decode(tokens),
-            tokens.tolist(),
-            np.concatenate(logprobs),
-        )
+    def _with_snapshot(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """`state` may be a file, a state or a snapshot."""
+        if (start := settings.get("state")) is None:
+            return dict(settings)
+        if isinstance(start, str | os.PathLike):
+            start = load_snapshot(start, self.model)
+        start = start if isinstance(start, Snapshot) else Snapshot(tuple(start))
+        check_state(self.model, start.state, dtype=np.float32)
+        return settings | {"state": start}
 
 
-@functools.partial(jax.jit, donate_argnames="state")
-def _logprobs(model: Model, state: State, inputs: jax.Array, targets: jax.Array, count: jax.Array) -> Any:
-    state, logits = feeding.forward(model, state, inputs, count)
-    return state, jnp.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - jax.nn.logsumexp(
-        logits, axis=1
-    )
+def _finite(part: Completion) -> Completion:
+    if part.stopped == "error":
+        raise ModelError(NOT_FINITE)
+    return part
 
 
 def _is_chat(prompt: Any) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt[:1])
 
 
-def _several(prompts: Any) -> Iterable[Prompt]:
-    return [prompts] if isinstance(prompts, str) or _is_chat(prompts) else prompts
+def _several(prompts: Any) -> Iterable[Any]:
+    return [prompts] if isinstance(prompts, str | Request) or _is_chat(prompts) else prompts

@@ -14,7 +14,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jssm.kernels import Cache
 from jssm.kernels.dispatch import state_kept
 from jssm.kernels.shapes import in_chunks, valid_count, zero_padding
-from jssm.model import Model, State, caches_of, init_state
+from jssm.model import Model, State, caches_of, check_state, first_array
 
 CHUNK = 256
 """Tokens that pass through the stack together. Memory does not grow with a prompt beyond this."""
@@ -40,13 +40,13 @@ def prefill(
     with _tuned_for_caller(state):
         if _any_traced(state, tokens, length):
             return _prefill(model, state, tokens, valid_count(length, len(tokens)))
-        tokens, last = np.asarray(tokens)[: _count(length, len(tokens))], None
+        tokens = np.asarray(tokens)[: _count(length, len(tokens))]
         if len(tokens) == 1:
             return _step(model, state, tokens[0])
-        for piece, count in pieces(tokens):
-            jax.block_until_ready(last)  # or the states of queued pieces pile up
-            state, _, last = _piece(model, state, piece, count)
-        return state, jnp.zeros(model.vocabulary_size, _dtype(state)) if last is None else _logits(
+        last = None
+        for state, _, last in _in_pieces(model, state, tokens):  # noqa: B007, B020
+            pass
+        return state, jnp.zeros(model.vocabulary_size, _dtype(state)) if last is None else logits_of(
             model, last
         )
 
@@ -59,24 +59,31 @@ def forward(
     with _tuned_for_caller(state):
         if _any_traced(state, tokens, length) or not (valid := _count(length, len(tokens))):
             return _forward(model, state, tokens, valid_count(length, len(tokens)))
-        hidden: list[Array] = []
-        for piece, count in pieces(np.asarray(tokens)[:valid]):
-            jax.block_until_ready(hidden[-1:])
-            state, h, _ = _piece(model, state, piece, count)
+        hidden = []
+        for state, h, _ in _in_pieces(model, state, np.asarray(tokens)[:valid]):  # noqa: B007, B020
             hidden.append(h)
         return state, _all_logits(model, hidden, len(tokens), np.int32(valid))
 
 
-def pieces(tokens: np.ndarray) -> Iterator[tuple[np.ndarray, np.int32]]:
-    """Cut tokens into pieces of the sizes in `PIECES`, each with its length. Only the last is padded."""
+def _in_pieces(model: Model, state: State, tokens: np.ndarray) -> Iterator[tuple[State, Array, Array]]:
+    last = None
+    for piece, count in pieces(tokens, PIECES):
+        jax.block_until_ready(last)  # or the states of queued pieces pile up
+        state, hidden, last = feed_piece(model, state, piece, count)
+        yield state, hidden, last
+
+
+def pieces(tokens: np.ndarray, sizes: tuple[int, ...]) -> Iterator[tuple[np.ndarray, np.int32]]:
+    """Cut tokens into pieces of these sizes, each with its length. Only the last is padded."""
     while len(tokens):
-        size = next((size for size in PIECES if 4 * len(tokens) > 3 * size), PIECES[-1])
+        padded = len(tokens) + -len(tokens) % sizes[-1]
+        size = next(size for size in sizes if 4 * padded > 3 * size)
         piece, tokens = tokens[:size], tokens[size:]
         yield np.pad(piece, (0, size - len(piece))), np.int32(len(piece))
 
 
 def _hidden(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array]:
-    _check_state(model, state)
+    check_state(model, state)
     return model.mix(state, model.embed(tokens, length, _dtype(state)), length)
 
 
@@ -99,13 +106,15 @@ def _over_chunks(body: Any, carry: Any, tokens: Int[Array, " T"], length: Array)
 
 
 @jax.jit
-def _piece(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array, Array]:
+def feed_piece(
+    model: Model, state: State, tokens: Int[Array, " T"], length: Array
+) -> tuple[State, Array, Array]:
     """The new state, every token's hidden vector, and the last valid one's."""
     state, h = _hidden(model, state, tokens, length)
     return state, h, h[length - 1]
 
 
-_logits = jax.jit(Model.logits)
+logits_of = jax.jit(Model.logits)
 
 
 @functools.partial(jax.jit, static_argnames="steps")
@@ -117,7 +126,7 @@ def _all_logits(model: Model, hidden: list[Array], steps: int, length: Array) ->
 @jax.jit
 def _prefill(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array]:
     def advance(carry: tuple[State, Array], chunk: tuple[Array, Array]) -> tuple[tuple[State, Array], None]:
-        state, _, last = _piece(model, carry[0], *chunk)
+        state, _, last = feed_piece(model, carry[0], *chunk)
         return (state, jnp.where(chunk[1] > 0, last, carry[1])), None
 
     start = tuple(state), jnp.zeros(model.embedding.shape[1], _dtype(state))
@@ -131,12 +140,8 @@ def _forward(model: Model, state: State, tokens: Int[Array, " T"], length: Array
     return state, _all_logits(model, [lax.collapse(h, 0, 2)], len(tokens), length)
 
 
-def _any_array(state: State) -> Array:
-    return next(leaf for each in state for leaf in jax.tree.leaves(each))
-
-
 def _dtype(state: State) -> Any:
-    return _any_array(state).dtype
+    return first_array(state).dtype
 
 
 def _is_traced(value: Any) -> bool:
@@ -144,7 +149,7 @@ def _is_traced(value: Any) -> bool:
 
 
 def _any_traced(state: State, tokens: Tokens, length: Any) -> bool:
-    return _is_traced(_any_array(state)) or _is_traced(tokens) or _is_traced(length)
+    return _is_traced(first_array(state)) or _is_traced(tokens) or _is_traced(length)
 
 
 def _count(length: Any, steps: int) -> int:
@@ -157,7 +162,7 @@ def _count(length: Any, steps: int) -> int:
 
 def _tuned_for_caller(state: State) -> contextlib.AbstractContextManager[Any]:
     """Outside `jit`, the caller still holds the state it passed. Under it, even a new array is traced."""
-    return state_kept(not (_is_traced(_any_array(state)) and _is_traced(lax.iota(jnp.int32, 1))))
+    return state_kept(not (_is_traced(first_array(state)) and _is_traced(lax.iota(jnp.int32, 1))))
 
 
 def checked_tokens(model: Model, tokens: Tokens, ndim: int, length: Any = None) -> Any:
@@ -190,20 +195,3 @@ def _checked(model: Model, state: State, tokens: Tokens, length: Any, ndim: int)
 
 def _first_cache(state: State) -> Cache | None:
     return next((cache for each in state for cache in caches_of(each)), None)
-
-
-def _check_state(model: Model, state: State) -> None:
-    cache = _first_cache(state)
-    capacity = cache.keys.shape[-2] if cache else None
-    expected = jax.eval_shape(functools.partial(init_state, capacity=capacity, dtype=_dtype(state)), model)
-    if jax.tree.structure(tuple(state)) != jax.tree.structure(expected):  # type: ignore[operator]
-        raise ValueError("this state was not made for this model: their layers differ")
-    for (path, found), needed in zip(
-        jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True
-    ):
-        if (found.shape, found.dtype) != (needed.shape, needed.dtype):
-            hint = ": batch with jax.vmap" if found.shape[1:] == needed.shape else ""
-            raise ValueError(
-                f"state{jax.tree_util.keystr(path)} is {found.dtype}{list(found.shape)}, "
-                f"but this model needs {needed.dtype}{list(needed.shape)}{hint}"
-            )

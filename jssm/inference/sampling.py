@@ -1,19 +1,21 @@
 """Choosing the next token, as a pure function of a key."""
 
 import dataclasses
-import math
 import numbers
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jssm.kernels.shapes import in_chunks, require_shape
+from jssm.kernels.shapes import require_shape
+from jssm.kernels.softmax import BLOCK, summarize
 from jssm.pytree import pytree
 
 NO_TOKEN = -1
+COLDEST = 1e-30  # a lower temperature is greedy
 
 SHORTLIST = 64
 """A cut that falls among this many likeliest tokens is found without searching the vocabulary."""
@@ -29,11 +31,23 @@ class Sampling:
     top_p: float = 1.0  # keep the fewest likeliest whose share of what remains reaches p
     min_p: float = 0.0  # keep those at least this likely relative to the likeliest
 
+    @property
+    def cuts(self) -> Any:
+        return (self.temperature > COLDEST) & ((self.top_k > 0) | (self.top_p < 1) | (self.min_p > 0))
+
+    @property
+    def restricts(self) -> Any:
+        """Whether any setting but the temperature has an effect."""
+        return self.cuts | (self.repetition_penalty != 1)
+
     def checked(self) -> "Sampling":
         """These settings in fixed types, or an error that names the one out of range."""
+        for name, value in vars(self).items():
+            if isinstance(value, bool) or not isinstance(value, numbers.Real):
+                raise ValueError(f"{name} must be a number, not {value!r:.40}")
         limits = {
             "repetition_penalty": (1e-3 <= self.repetition_penalty <= 1e3, "from 0.001 to 1000"),
-            "temperature": (0 <= self.temperature < math.inf, "0 or more"),
+            "temperature": (0 <= self.temperature <= 1e6, "from 0 to 1,000,000"),
             "top_k": (isinstance(self.top_k, numbers.Integral) and self.top_k >= 0, "an integer, 0 or more"),
             "top_p": (1e-30 <= self.top_p <= 1, "from 1e-30 to 1"),
             "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
@@ -41,7 +55,9 @@ class Sampling:
         for name, (holds, needed) in limits.items():
             if not holds:
                 raise ValueError(f"{name} must be {needed}, not {getattr(self, name)}")
-        return dataclasses.replace(jax.tree.map(float, self), top_k=min(int(self.top_k), 2**31 - 1))
+        return dataclasses.replace(
+            jax.tree.map(lambda x: float(min(x, 2**31)), self), top_k=min(int(self.top_k), 2**31 - 1)
+        )
 
 
 def sample(
@@ -54,23 +70,41 @@ def sample(
     logits = jnp.asarray(logits)
     if logits.ndim != 1:
         raise ValueError(f"expected one token's logits, not shape {logits.shape}: batch with jax.vmap")
-    usable = (logits < jnp.inf).all() & (logits > -jnp.inf).any()
     if seen is not None:
         require_shape("seen", jnp.asarray(seen), logits.shape)
+    return draw(
+        key,
+        settings.temperature,
+        restrict(settings, logits.astype(jnp.result_type(logits, jnp.float32)), seen),
+    )
+
+
+def restrict(
+    settings: Sampling, logits: Float[Array, " V"], seen: Bool[Array, " V"] | None
+) -> Float[Array, " V"]:
+    """The logits after the penalty, with -inf for the tokens that are cut."""
+    if seen is not None:
         penalty = settings.repetition_penalty
         logits = jnp.where(seen, jnp.where(logits > 0, logits / penalty, logits * penalty), logits)
-    token = lax.cond(
-        settings.temperature > 1e-30,
-        lambda: _draw(key, odds(settings, logits)),
-        lambda: likeliest(logits),
+
+    def cut() -> Array:
+        return jnp.where((odds(settings, logits) > 0) | ~(logits < jnp.inf), logits, -jnp.inf)
+
+    return lax.cond(settings.cuts, cut, lambda: logits)
+
+
+def draw(key: PRNGKeyArray, temperature: Any, logits: Float[Array, " V"]) -> Int[Array, ""]:
+    """A block of the vocabulary by its total, then a token within it, to need few random numbers."""
+    greedy = temperature <= COLDEST
+    temperature = jnp.where(greedy, 1, temperature).astype(logits.dtype)
+    top, likeliest, totals = summarize(logits, temperature)
+    noise = jax.random.gumbel(key, (len(totals) + BLOCK,), logits.dtype)
+    ids = BLOCK * jnp.argmax(jnp.log(totals) + noise[BLOCK:]).astype(jnp.int32) + jnp.arange(
+        BLOCK, dtype=jnp.int32
     )
-    return jnp.where(usable, token, NO_TOKEN)
-
-
-def likeliest(logits: Float[Array, " V"]) -> Int[Array, ""]:
-    """`argmax`, as two plain reductions: XLA does not vectorise its own on a CPU."""
-    ids = jnp.arange(len(logits), dtype=jnp.float32)
-    return jnp.min(jnp.where(logits < logits.max(), len(logits) - 1, ids)).astype(jnp.int32)
+    within = logits.at[ids].get(mode="fill", fill_value=-jnp.inf)
+    token = jnp.where(greedy, likeliest, ids[jnp.argmax((within - top) / temperature + noise[:BLOCK])])
+    return jnp.where(jnp.isnan(totals).any(), NO_TOKEN, token)
 
 
 def odds(settings: Sampling, logits: Float[Array, " V"]) -> Float[Array, " V"]:
@@ -103,11 +137,3 @@ def _keep_likeliest(
 
     least = lax.cond(reached[-1], lambda: shortlist[jnp.argmax(reached)], search)
     return jnp.where((weights >= least) | (target == 0), weights, 0)
-
-
-def _draw(key: PRNGKeyArray, weights: Float[Array, " V"]) -> Int[Array, ""]:
-    """A row of the vocabulary by its total, then a token within it, to need few random numbers."""
-    rows = in_chunks(weights, 256)
-    row_key, column_key = jax.random.split(key)
-    row = jax.random.categorical(row_key, jnp.log(rows.sum(axis=1)))
-    return (256 * row + jax.random.categorical(column_key, jnp.log(rows[row]))).astype(jnp.int32)

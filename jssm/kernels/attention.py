@@ -32,11 +32,12 @@ class Cache:
         """The most tokens that this cache can take, if there is a limit."""
         return None if self.sliding else self.keys.shape[-2]
 
-    def moved_into(self, larger: "Cache") -> "Cache":
-        """The contents of a cache that has not wrapped around, in the slots of a larger one."""
-        pairs = (larger.keys, self.keys), (larger.values, self.values)
-        keys, values = (new.at[:, : old.shape[1]].set(old) for new, old in pairs)
-        return Cache(keys, values, self.position, larger.sliding)
+    def resized(self, like: "Cache") -> "Cache":
+        """With the slots of `like`. If their number changes, this cache must not have wrapped around."""
+        change = [(0, 0, 0)] * self.keys.ndim
+        change[-2] = 0, like.keys.shape[-2] - self.keys.shape[-2], 0
+        keys, values = (lax.pad(each, jnp.zeros((), each.dtype), change) for each in (self.keys, self.values))
+        return Cache(keys, values, self.position, like.sliding)
 
 
 def attend(

@@ -145,7 +145,8 @@ def _batch(mapped: Any, operands: Sequence[jax.Array], axes: Sequence[int | None
             batching.bdim_at_front(operand, axis, mapped.size).swapaxes(0, row_axis)
             for operand, axis in zip(operands[weight_count:], axes[weight_count:], strict=True)
         )
-        return _kernel_p.bind(*operands[:weight_count], *inputs, call=call), [row_axis]
+        results = _kernel_p.bind(*operands[:weight_count], *inputs, call=call)
+        return results, [row_axis] * len(results)
 
     # Otherwise the new axis joins the call's one batch axis. Only weights may stay off it.
     inner = call.batched or (False,) * len(operands)

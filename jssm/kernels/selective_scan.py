@@ -13,6 +13,9 @@ from jssm.kernels.shapes import in_chunks, require_axes, require_shape, valid_co
 CHUNK = 32
 """Tokens that the matrix form takes at once."""
 
+STEPWISE = 8
+"""Up to this many tokens, the tuned form gives exactly what single steps give."""
+
 State = Float[Array, "H P N"]
 Inputs = tuple[Array, Array, Array, Array]
 

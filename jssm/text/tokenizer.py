@@ -66,14 +66,24 @@ class Tokenizer:
 
     def encode(self, text: str, add_bos: bool | None = None, parse_special: bool = False) -> list[int]:
         """The ids of `text`. The file decides `add_bos` by default. Control tokens need `parse_special`."""
+        ids = [self.bos_id] if (self.add_bos if add_bos is None else add_bos) else []
+        ids += self._encode(text, parse_special, starts=True)
+        ids += [self.eos_id] if self._add_eos and add_bos is None else []
+        return [token for token in ids if token is not None]
+
+    def encode_more(self, text: str) -> list[int]:
+        """The ids of text that goes on from other text, so with no BOS or space before it."""
+        return self._encode(text, parse_special=False, starts=False)
+
+    def _encode(self, text: str, parse_special: bool, starts: bool) -> list[int]:
         if not isinstance(text, str):
             raise TypeError(f"text must be a str, not {type(text).__name__}")
         text.encode()  # refuses lone surrogates
-        ids = [self.bos_id] if (self.add_bos if add_bos is None else add_bos) else []
+        ids: list[int] = []
         for part in self._cut_out_special(text, parse_special):
-            ids += [part] if isinstance(part, int) else self._scheme.encode(" " * self._space_prefix + part)
-        ids += [self.eos_id] if self._add_eos and add_bos is None else []
-        return [token for token in ids if token is not None]
+            space = " " * (self._space_prefix and (starts or bool(ids)))
+            ids += [part] if isinstance(part, int) else self._scheme.encode(space + part)
+        return ids
 
     def encode_chat(self, messages: Sequence[Mapping[str, Any]], **variables: Any) -> list[int]:
         """The ids of a conversation, up to the start of the reply. `variables` go to the file's template.

@@ -2,6 +2,7 @@
 
 Queries that share a key head lie along the lanes, so the softmax needs no step across lanes and the cache
 is read as it is stored. Only filled slots are visited, a block at a time, with a running maximum.
+Blocks are cut by position, whether a key is cached or new, so how a text is cut into calls changes no bit.
 """
 
 import math
@@ -13,6 +14,8 @@ import jax.numpy as jnp
 from jssm.kernels.cpu.elementary import exp
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import ACCUMULATORS, LANES
+from jssm.kernels.cpu.macros import Tile, macro
+from jssm.kernels.cpu.memory import address, floats_at, peek, poke
 from jssm.kernels.cpu.simd import (
     ending_in,
     fma,
@@ -57,6 +60,14 @@ def sliding_attention(weights: None, state: Any, inputs: Any, *, in_place: bool)
 
 
 def _attend(width: int, lanes: int) -> Task:
+    @macro
+    def starts_of(places: Tile, first: Tile) -> tuple[Tile, ...]:
+        return tuple(peek(places, first + i) for i in range(ROWS))
+
+    @macro
+    def column_of(starts: tuple[Tile, ...], d: Tile) -> Tile:
+        return Tile([load(floats_at(start), d).rows[0] for start in starts])
+
     def task(index: int, buffers: Any) -> None:
         queries, query_steps, cached_keys, cached_values, new_keys, new_values, counts, y = buffers
         queries, y = ending_in(queries, width, lanes), ending_in(y, width, lanes)
@@ -64,50 +75,59 @@ def _attend(width: int, lanes: int) -> Task:
         # Later queries see more keys, so early and late tiles alternate to even out the shares.
         group, turn = index // tiles, index % tiles
         tile = turn // 2 if turn % 2 == 0 else tiles - 1 - turn // 2
-        position, length = load(counts, 0), load(counts, 1)
-        steps, cursor = load(query_steps, (tile, 0), 1, lanes), position % slots
+        position, length = max(load(counts, 0), 0), load(counts, 1)
+        steps, oldest = load(query_steps, (tile, 0), 1, lanes), max(position - slots, 0)
         reach = length if tile == tiles - 1 else min(length, load(query_steps, (tile, lanes - 1)) + 1)
+        end, slot = position + reach if length else 0, oldest % slots
 
         scores, top, total = scratch(KEYS, lanes), full(-1e30, 1, lanes), full(0, 1, lanes)
+        keys, values = (
+            address(scratch(KEYS, 2), (0, 0)),
+            address(scratch(KEYS, 2), (0, 0)),
+        )  # where each starts
         for d in range(0, width, ROWS):
             store(y, (group, tile, d, 0), full(0, ROWS, lanes))
-        for cached in range(2):
-            keys = ending_in(cached_keys if cached else new_keys, width)
-            values = ending_in(cached_values if cached else new_values, width)
-            count = min(position, slots) if cached else reach
-            for first in range(0, count, KEYS):
-                block = min(KEYS, count - first)
-                for key in range(0, block, ROWS):
-                    sums = full(0, ROWS, lanes)
-                    for d in range(width):
-                        column = load(keys, (group, first + key, d), ROWS, 1, count)
-                        sums = fma(column, load(queries, (group, tile, d, 0), 1, lanes), sums)
-                        prefetch(keys, (group, first + key + 2 * ROWS, d * ROWS), 0, 1)
-                        prefetch(values, (group, first + key, d * ROWS), 0, 1)
-                    store(scores, (key, 0), sums)
+        for boundary in range(oldest // KEYS * KEYS, end, KEYS):
+            first = max(boundary, oldest)
+            block = min(boundary + KEYS, end) - first
+            for key in range(-(-block // ROWS) * ROWS):
+                step = first + min(key, block - 1) - position
+                at = group, slot if step < 0 else step, 0
+                poke(keys, key, address(cached_keys if step < 0 else new_keys, at))
+                poke(values, key, address(cached_values if step < 0 else new_values, at))
+                if key < block:
+                    slot = slot + 1 if slot + 1 < slots else 0
 
-                old_top = top
-                for key in range(block):
-                    step = first + key
-                    if cached:
-                        step -= cursor if step < cursor else cursor + slots
-                    visible = (steps >= step) & (steps <= step + slots)
-                    score = where(visible, load(scores, (key, 0), 1, lanes), -math.inf)
-                    store(scores, (key, 0), score)
-                    top = maximum(top, score)
-                fade = exp(old_top - top)
-                total = total * fade
-                for key in range(block):
-                    share = exp(load(scores, (key, 0), 1, lanes) - top)
-                    store(scores, (key, 0), share)
-                    total = total + share
+            for key in range(0, block, ROWS):
+                sums, starts = full(0, ROWS, lanes), starts_of(keys, key)
+                next_keys, next_values = floats_at(starts[0]), floats_at(peek(values, key))
+                for d in range(width):
+                    sums = fma(column_of(starts, d), load(queries, (group, tile, d, 0), 1, lanes), sums)
+                    prefetch(next_keys, (2 * width + d) * ROWS, 0, 1)
+                    prefetch(next_values, d * ROWS, 0, 1)
+                store(scores, (key, 0), sums)
 
-                for d in range(0, width, ROWS):
-                    sums = load(y, (group, tile, d, 0), ROWS, lanes) * fade
-                    for key in range(block):
-                        column = load_column(values, (group, first + key, d), ROWS)
-                        sums = fma(column, load(scores, (key, 0), 1, lanes), sums)
-                    store(y, (group, tile, d, 0), sums)
+            old_top = top
+            for key in range(block):
+                step = first + key - position
+                score = where(
+                    (steps >= step) & (steps <= step + slots), load(scores, (key, 0), 1, lanes), -math.inf
+                )
+                store(scores, (key, 0), score)
+                top = maximum(top, score)
+            fade = exp(old_top - top)
+            total = total * fade
+            for key in range(block):
+                share = exp(load(scores, (key, 0), 1, lanes) - top)
+                store(scores, (key, 0), share)
+                total = total + share
+
+            for d in range(0, width, ROWS):
+                sums = load(y, (group, tile, d, 0), ROWS, lanes) * fade
+                for key in range(block):
+                    column = load_column(floats_at(peek(values, key)), (d,), ROWS)
+                    sums = fma(column, load(scores, (key, 0), 1, lanes), sums)
+                store(y, (group, tile, d, 0), sums)
         for d in range(0, width, ROWS):
             store(y, (group, tile, d, 0), load(y, (group, tile, d, 0), ROWS, lanes) * (1 / total))
 

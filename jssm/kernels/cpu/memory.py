@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 
 from jssm.kernels.cpu import host
-from jssm.kernels.cpu.macros import I8, I32, I64, Ref, Tile, broadcast, builder, macro
+from jssm.kernels.cpu.macros import F32, I32, I64, Ref, Tile, broadcast, builder, macro
 from jssm.kernels.cpu.simd import call, prefetch, scratch
 
 
@@ -28,12 +28,22 @@ def poke(address: Any, index: Any, value: Any) -> None:
 
 
 @macro
+def address(ref: Ref, index: Any) -> Tile:
+    return Tile([builder().ptrtoint(ref.pointer(index), I64)])
+
+
+@macro
+def floats_at(start: Any) -> Ref:
+    return Ref(F32, builder().inttoptr(_int64(start), ir.PointerType()), (1,))
+
+
+@macro
 def structure(*words: Any) -> Tile:
     """The address of these words, on the stack."""
-    address = Tile([builder().ptrtoint(scratch(2 * len(words)).start, I64)])
+    start = address(scratch(2 * len(words)), 0)
     for index, word in enumerate(words):
-        poke(address, index, word)
-    return address
+        poke(start, index, word)
+    return start
 
 
 @macro
@@ -63,8 +73,8 @@ def atomic(operation: str, address: Any, index: Any, value: Any) -> Tile:
 
 
 @macro
-def fetch(address: Any, size: int) -> None:
-    prefetch(Ref(I8, builder().inttoptr(_int64(address), ir.PointerType()), (size,)), 0, 0, size)
+def fetch(start: Any, size: int) -> None:
+    prefetch(floats_at(start), 0, 0, size)
 
 
 @macro

@@ -3,9 +3,11 @@
 import dataclasses
 from typing import Any, Literal
 
+import numba
+
 from jssm.kernels.cpu import host
 from jssm.kernels.cpu.macros import I64, Ref, Tile, macro
-from jssm.kernels.cpu.simd import load, maximum
+from jssm.kernels.cpu.simd import load, maximum, shape, store
 from jssm.kernels.layouts import LAYOUTS, PANEL, Integers, Layout
 
 BLOCK = 128  # tokens for each task: their inputs stay in cache while the panels pass
@@ -14,7 +16,7 @@ BLOCK = 128  # tokens for each task: their inputs stay in cache while the panels
 @macro
 def share(index: Tile, runs: Ref, y: Ref) -> tuple[Any, ...]:
     """A task's panel, the column of `y` that it starts at, and the first slot and the end of its run."""
-    panels = y.shape[1] // PANEL
+    panels = (y.shape[1] + (PANEL - 1)) // PANEL
     matrix, first, end = (load(runs, (index // panels, field)).astype(I64) for field in range(3))
     return matrix * panels + index % panels, index % panels * PANEL, first, end
 
@@ -23,6 +25,16 @@ def share(index: Tile, runs: Ref, y: Ref) -> tuple[Any, ...]:
 def source(places: Ref, slot: Tile, sharing: Tile) -> Tile:
     """The row of the input that a slot reads. Each feeds `sharing` neighbouring rows of the result."""
     return maximum(load(places, slot), 0) // sharing
+
+
+@numba.njit(inline="always")
+def deliver(y: Ref, row: int, column: int, totals: Ref, index: int) -> None:
+    """Copy a panel's results for one slot to their row, if they have one. The last panel may be short."""
+    if row >= 0 and column + PANEL <= shape(y)[1]:
+        store(y, (row, column), load(totals, (index, 0), 1, PANEL))
+    elif row >= 0:
+        for lane in range(shape(y)[1] - column):
+            store(y, (row, column + lane), load(totals, (index, lane)))
 
 
 def tile_rows(tokens: int) -> int:

@@ -18,7 +18,7 @@ from jssm.kernels.cpu import simd
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import PREFETCH
 from jssm.kernels.cpu.macros import Ref, Tile, macro
-from jssm.kernels.cpu.plans import BLOCK, Plan, share, source, tile_lanes, tile_rows
+from jssm.kernels.cpu.plans import BLOCK, Plan, deliver, share, source, tile_lanes, tile_rows
 from jssm.kernels.cpu.quantized_product import quantized_product
 from jssm.kernels.cpu.rounding import round_tokens
 from jssm.kernels.cpu.simd import ending_in, fma, full, load, prefetch, scratch, shape, store
@@ -48,7 +48,7 @@ def _scheduled(
         raise UncoveredError
     (outputs, columns), rows = matrix.shape[-2:], tile_rows(usual_run)
     tokens, panels, (places, runs) = x.reshape(-1, columns), -(-outputs // PANEL), schedule(rows)
-    result = jax.ShapeDtypeStruct((count, panels * PANEL), x.dtype)
+    result = jax.ShapeDtypeStruct((count, outputs), x.dtype)
     how = Launch(len(runs) * panels, result.size * columns, [result], streams=len(runs) == 1)
     operands = matrix.data, places, runs
 
@@ -58,7 +58,7 @@ def _scheduled(
         plan = Plan.choose(matrix.layout, matrix.activation_bits, usual_run)
         rounded = round_tokens(tokens, places, count // len(tokens), plan)
         (y,) = launch(quantized_product, how, *operands, *rounded, plan=plan)
-    return y[:, :outputs]
+    return y
 
 
 def float_rows(data: jax.Array, state: None, rows: jax.Array, *, in_place: bool) -> Any:
@@ -119,7 +119,6 @@ def _float_product(dtype: str, rows: int) -> Task:
                     total = add_columns(total, weights, x, (panel, tokens, lane), k, 1)
                 store(totals, (0, lane), total)
             for i in range(rows):
-                if load(places, slot + i) >= 0:
-                    store(y, (load(places, slot + i), column), load(totals, (i, 0), 1, PANEL))
+                deliver(y, load(places, slot + i), column, totals, i)
 
     return task

@@ -12,7 +12,7 @@ from jssm.kernels.cpu.ffi import Task
 from jssm.kernels.cpu.host import PREFETCH
 from jssm.kernels.cpu.instructions import dot_pairs, dot_quads
 from jssm.kernels.cpu.macros import F32, I16, I32, Ref, Tile, broadcast, macro
-from jssm.kernels.cpu.plans import BLOCK, Plan, share, tile_lanes
+from jssm.kernels.cpu.plans import BLOCK, Plan, deliver, share, tile_lanes
 from jssm.kernels.cpu.simd import ending_in, fma, full, load, load_column, prefetch, scratch, shape, store
 from jssm.kernels.layouts import PANEL
 
@@ -126,7 +126,6 @@ def quantized_product(plan: Plan) -> Task:
                             part = add_offset(part, sources, place, nth)
                         store(totals, at, add_slab(load(totals, at, rows, lanes), part, scales, slab, tile))
             for slot in range(first, end):
-                if load(places, slot) >= 0:
-                    store(y, (load(places, slot), column), load(totals, (slot - first, 0), 1, PANEL))
+                deliver(y, load(places, slot), column, totals, slot - first)
 
     return task

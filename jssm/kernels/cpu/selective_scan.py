@@ -14,6 +14,7 @@ from jssm.kernels.cpu.elementary import exp, silu, softplus
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import LANES, PREFETCH
 from jssm.kernels.cpu.macros import Ref, Tile, macro
+from jssm.kernels.cpu.memory import address
 from jssm.kernels.cpu.simd import (
     as_rows,
     ending_in,
@@ -27,10 +28,10 @@ from jssm.kernels.cpu.simd import (
     sum_lanes,
 )
 from jssm.kernels.dispatch import UncoveredError
+from jssm.kernels.selective_scan import STEPWISE
 from jssm.kernels.shapes import pad_to_multiple
 
 CHANNELS = 64  # for each task
-FEW_STEPS = 4  # too few to repay transposing the state
 MAX_CHUNKED_SIZE = 512  # the chunked form keeps its state on the stack
 
 
@@ -45,7 +46,7 @@ def selective_scan(weights: Any, state: jax.Array, inputs: Any, *, in_place: boo
 
     # The state goes in as it is: a reshape on either side of the call would make XLA copy it in a loop.
     aliases = {0: 0} if in_place else {}
-    if per_head and steps > FEW_STEPS and size <= MAX_CHUNKED_SIZE:
+    if per_head and steps > STEPWISE and size <= MAX_CHUNKED_SIZE:
         return chunked_scan(weights, state, inputs, aliases)
     x, gates = x.reshape(steps, -1), (x if gate is None else gate).reshape(steps, -1)
     operands = state, a, dt_bias, skip, x, dt, b, c, gates, length[None]
@@ -138,7 +139,7 @@ def _scan(size: int, per_head: bool, gated: bool) -> Task:
         for channel in range(first, first + count, LANES):
             for step in range(length, steps):
                 store(y, (step, channel), full(0, 1, LANES))
-        if length == 0:
+        if length == 0 and address(old, (0, 0)) != address(new, (0, 0)):
             for channel in range(first, first + count):
                 for n in range(0, size, LANES):
                     store(new, (channel, n), load(old, (channel, n), 1, LANES))

@@ -1,0 +1,126 @@
+"""A sequence's state as a safetensors file."""
+
+import dataclasses
+import functools
+import json
+import operator
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+import xxhash
+
+from jssm.errors import ModelError
+from jssm.formats.fingerprint import fingerprint
+from jssm.formats.sources import Source
+from jssm.formats.writer import replacing
+from jssm.machine import free_memory
+from jssm.model import Model, State, abstract_state, caches_of, check_state, first_array, resized, state_bytes
+
+FORMAT, VERSION = "jssm state", "1"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Snapshot:
+    """A state with what generation needs to carry on exactly as if it had not stopped."""
+
+    state: State
+    tokens: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int32))  # that led to it
+    logits: np.ndarray | None = None  # of the next token
+
+
+def save_state(path: Source, model: Model, state: State | Snapshot) -> None:
+    """Write a state, or a batch of them. `path` changes only once all is written."""
+    snapshot = state if isinstance(state, Snapshot) else Snapshot(state)
+    state, caches = tuple(snapshot.state), caches_of(snapshot.state)
+    ranks = (first_array(each).ndim for each in (state, abstract_state(model, None, None)))
+    batch = len(first_array(state)) if operator.gt(*ranks) else None
+    check_state(model, state, batch)
+    slots, filled = (caches[0].keys.shape[-2], int(np.max(caches[0].position))) if caches else (0, 0)
+    if caches and filled > (caches[0].capacity or filled):
+        raise ValueError(f"this state has run past its capacity of {slots} tokens, and holds no result")
+    arrays = {name: np.asarray(leaf) for name, leaf in _named(state).items()}
+    arrays |= {name: arrays[name][..., :filled, :] for name in arrays if name.endswith((".keys", ".values"))}
+    arrays |= {"tokens": snapshot.tokens} | ({} if snapshot.logits is None else {"logits": snapshot.logits})
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    about = {"format": FORMAT, "version": VERSION, "model": fingerprint(model)}
+    about |= {"capacity": str(slots), "batch": str(batch or 0)}
+    with replacing(path) as temporary:
+        temporary.write_bytes(safetensors.numpy.save(arrays, about | {"checksum": _checksum(arrays, about)}))
+
+
+def load_state(path: Source, model: Model, capacity: int | None = None) -> State:
+    """A state that was saved with this model and these adapters. It keeps its capacity unless given one."""
+    return load_snapshot(path, model, capacity).state
+
+
+def load_snapshot(path: Source, model: Model, capacity: int | None = None) -> Snapshot:
+    arrays, about = _read(Path(path).expanduser())
+    if about.get("model") != fingerprint(model):
+        raise ModelError(f"{path} is the state of another model: its weights, adapters or settings differ")
+    try:
+        return _assemble(arrays, about, model, capacity)
+    except (KeyError, ValueError, StopIteration) as error:
+        raise ModelError(f"{path} does not hold a state that this model can take: {error}") from error
+
+
+def _assemble(
+    arrays: dict[str, np.ndarray], about: dict[str, str], model: Model, capacity: int | None
+) -> Snapshot:
+    tokens, logits = arrays.pop("tokens"), arrays.pop("logits", None)
+    known = (
+        tokens.dtype == np.int32
+        and tokens.ndim == 1
+        and np.all((tokens >= 0) & (tokens < model.vocabulary_size))
+    )
+    if not known or (logits is not None and logits.shape != (model.vocabulary_size,)):
+        raise ValueError("its tokens are not of this vocabulary")
+    batch, capacity = int(about["batch"]) or None, capacity or int(about["capacity"]) or None
+    dtype = next(array.dtype for array in arrays.values() if array.dtype.kind == "f")
+    expected = abstract_state(model, batch, capacity, dtype)
+    if state_bytes(expected) > free_memory():
+        raise ValueError(f"it needs {state_bytes(expected):,} bytes, which is more memory than is free")
+    state = jax.tree.unflatten(jax.tree.structure(expected), [arrays[name] for name in _named(expected)])
+    for saved, wanted in zip(caches_of(state), caches_of(expected), strict=True):
+        if (filled := int(np.max(saved.position))) > (wanted.capacity or filled):
+            raise ValueError(f"its {filled} tokens exceed the capacity of {wanted.capacity}")
+    state = jax.jit(functools.partial(resized, like=expected))(jax.tree.map(jnp.asarray, state))
+    check_state(model, state, batch)
+    return Snapshot(state, tokens, logits)
+
+
+def _named(state: State) -> dict[str, Any]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+
+
+def _checksum(arrays: Mapping[str, np.ndarray], about: Mapping[str, str]) -> str:
+    shapes = {name: [array.dtype.name, array.shape] for name, array in arrays.items()}
+    digest = xxhash.xxh3_128(json.dumps([about, shapes], sort_keys=True).encode())
+    for name in sorted(arrays):
+        digest.update(arrays[name].ravel().data)
+    return digest.hexdigest()
+
+
+def _read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            about = file.metadata() or {}
+            if about.get("format") != FORMAT:
+                raise ModelError(f"{path} is a safetensors file, but not a state that jssm saved")
+            if about.get("version") != VERSION:
+                raise ModelError(
+                    f"{path} is a state of version {about.get('version')}, and jssm reads {VERSION}"
+                )
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror or error}") from error
+    except (safetensors.SafetensorError, TypeError) as error:
+        raise ModelError(f"{path} is damaged, or is not a state file: {error}") from error
+    if about.pop("checksum", None) != _checksum(arrays, about):
+        raise ModelError(f"{path} is damaged: its contents do not match its checksum")
+    return arrays, about

@@ -1,0 +1,157 @@
+"""Continuous batching: a finished sequence's row goes to the next prompt at once."""
+
+import collections
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterable, Iterator
+
+import jax
+import numpy as np
+
+from jssm.formats.states import Snapshot
+from jssm.inference import feeding
+from jssm.inference.budget import Budget, power_of_two
+from jssm.inference.decoding import BURST, Chosen, Cursor, choose_first, decode
+from jssm.inference.outputs import Output
+from jssm.inference.prompts import Queue
+from jssm.inference.requests import Completion, Job
+from jssm.inference.slots import Slots
+from jssm.inference.speculation import Lookup, speculate
+from jssm.model import Model, State
+from jssm.text import Tokenizer
+
+BURST_SECONDS = 0.05
+"""How long the device decodes before it reports back."""
+
+HORIZON = 1024
+"""New tokens that a cache has room for. It grows with the text, so a generous limit costs nothing."""
+
+Parts = Iterator[tuple[int, Completion]]
+
+
+class Scheduler:
+    """One run over some jobs. `counts` gains what the run has done."""
+
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        budget: Budget,
+        jobs: Iterable[Job],
+        counts: collections.Counter[str],
+        speculates: bool,
+    ) -> None:
+        self._model, self._tokenizer, self._budget, self._counts = model, tokenizer, budget, counts
+        self._queue, self._slots, self._indices = Queue(model, budget, jobs), Slots(model), itertools.count()
+        self._ends = jax.device_put(np.isin(np.arange(model.vocabulary_size), list(tokenizer.end_ids)))
+        self._speculates, self._steps = speculates, 1
+        self._lookup: tuple[Output, Lookup] | None = None
+
+    def run(self) -> Parts:
+        while self._queue or self._slots.taken:
+            yield from self._admit() if self._make_room() else self._advance()
+
+    def _make_room(self) -> bool:
+        """Size the batch for the sequences in it and, if the next one can join them, for that too."""
+        outputs, job = list(self._slots.taken.values()), next(iter(self._queue), None)
+        tokens = max((room(output.job, len(output.tokens)) for output in outputs), default=0)
+        capacity = self._capacity(max(tokens, room(job)) if job else tokens)
+        joins = job is not None and len(outputs) < self._budget.rows(capacity)
+        capacity = capacity if joins else self._capacity(tokens)
+        wanted = min(power_of_two(len(outputs) + len(self._queue)), self._budget.rows(capacity))
+        self._slots.resize(max(wanted, min(power_of_two(len(outputs)), len(self._slots.owners))), capacity)
+        return joins
+
+    def _capacity(self, tokens: int) -> int:
+        """A change compiles every program again, so it provides for all waiting jobs if memory allows."""
+        budget, capacity = self._budget, self._slots.capacity
+        if (needed := budget.capacity(tokens)) > capacity:
+            capacity = budget.capacity(max([tokens, *map(room, self._queue)]))
+        return capacity if budget.rows(capacity) == budget.rows(needed) else needed
+
+    def _admit(self) -> Parts:
+        job = next(iter(self._queue))
+        output, logits = Output(next(self._indices), job, self._tokenizer), job.start and job.start.logits
+        for piece in self._queue.read_next(self._slots.capacity):
+            self._counts["prompt tokens fed"] += piece.length
+        if len(job.tokens):
+            logits = feeding.logits_of(self._model, piece.last)
+        self._counts["prompt tokens"] += len(job.tokens)
+        cursor, chosen = choose_first(Cursor.after(_history(job), job.settings, len(self._ends)), logits)
+        (part,) = self._parts({0: output}, chosen)
+        if not output.stopped:
+            self._slots.put(output, self._queue.state, cursor)
+        elif job.settings.keep_state:
+            part = self._with_state(part, output, jax.tree.map(jax.numpy.copy, self._queue.state), logits)
+        yield output.index, part
+
+    def _advance(self) -> Parts:
+        slots, outputs = self._slots, self._slots.taken
+        # A state that is to be kept must not run past a stop string.
+        kept = any(each.job.settings.keep_state and each.job.settings.stop for each in outputs.values())
+        most = 1 if kept else min(each.remaining for each in outputs.values())
+        lookup = self._lookup_for(outputs[0]) if self._speculates and len(slots.owners) == 1 else None
+        if lookup and (draft := lookup.draft(most - 1)):
+            slots.state, slots.cursor, chosen = speculate(
+                self._model, slots.state, slots.cursor, self._ends, draft
+            )
+            self._counts.update({"drafted tokens": len(draft), "accepted tokens": int(chosen.steps) - 1})
+        else:
+            chosen = self._decode(min(most, 4) if lookup and lookup.confidence > 0.5 else most)
+
+        for (row, output), part in zip(outputs.items(), self._parts(outputs, chosen), strict=True):
+            if lookup:
+                lookup.extend(part.tokens)
+            if output.stopped:
+                slots.owners[row] = None
+                if output.job.settings.keep_state:
+                    part = self._with_state(part, output, slots.state_in(row), None)
+            yield output.index, part
+
+    def _decode(self, most: int) -> Chosen:
+        slots, started = self._slots, time.perf_counter()
+        live = np.array([owner is not None for owner in slots.owners])
+        steps = min(most, self._steps)
+        slots.state, slots.cursor, chosen = decode(
+            self._model, slots.state, slots.cursor, live, self._ends, steps
+        )
+        self._steps = int(
+            np.clip(int(chosen.steps) * BURST_SECONDS / (time.perf_counter() - started) + 1, 1, BURST)
+        )
+        return chosen
+
+    def _lookup_for(self, output: Output) -> Lookup:
+        if self._lookup is None or self._lookup[0] is not output:
+            self._lookup = output, Lookup([*_history(output.job).tolist(), *output.tokens])
+        return self._lookup[1]
+
+    def _parts(self, outputs: dict[int, Output], chosen: Chosen) -> list[Completion]:
+        tokens, logprobs = (np.asarray(each)[: int(chosen.steps)].T.tolist() for each in chosen[:2])
+        parts = [output.add(tokens[row], logprobs[row]) for row, output in outputs.items()]
+        self._counts["new tokens"] += sum(len(part.tokens) for part in parts)
+        return parts
+
+    def _with_state(self, part: Completion, output: Output, state: State, logits: object) -> Completion:
+        """The state after exactly the tokens of the completion."""
+        if output.stopped == "error":
+            return part
+        if output.tokens and output.stopped != "end":
+            state, logits = feeding.step(self._model, state, output.tokens[-1])
+        tokens = np.concatenate([_history(output.job), np.array(output.tokens, np.int32)])
+        return dataclasses.replace(
+            part, state=Snapshot(state, tokens, None if logits is None else np.asarray(logits))
+        )
+
+
+def room(job: Job, made: int = 0) -> int:
+    """Tokens of attention cache for a job that has `made` so many."""
+    return (
+        job.before
+        + len(job.tokens)
+        + min(job.settings.max_new_tokens, (made // HORIZON + 1) * HORIZON + BURST)
+    )
+
+
+def _history(job: Job) -> np.ndarray:
+    return np.concatenate([job.start.tokens, job.tokens]) if job.start else job.tokens
