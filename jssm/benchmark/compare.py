@@ -49,7 +49,7 @@ def thread_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _peer_process() -> concurrent.futures.Executor:
+def peer_process() -> concurrent.futures.Executor:
     return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
@@ -60,7 +60,7 @@ def random_file(shape: Config, file_type: str) -> Path:
         return path
     path.parent.mkdir(parents=True, exist_ok=True)
     if has_peer() and file_type not in ("F32", "F16"):  # for the mix of types that real files have
-        with _peer_process() as process, tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with peer_process() as process, tempfile.TemporaryDirectory(dir=path.parent) as folder:
             process.submit(
                 peer.quantize, str(random_file(shape, "F16")), f"{folder}/part", file_type
             ).result()
@@ -80,7 +80,7 @@ def compare(
     # llama.cpp knows no sliding window, so neither side has one.
     engine = Engine(path, activation_bits=activation_bits, sliding_window=0)
     token_bytes = ours.bytes_read_per_token(engine.model)
-    with _peer_process() as process:
+    with peer_process() as process:
         for name, work in workloads.items():
             sides = {"ours": ours.runs(engine, work)}
             if with_peer:
@@ -90,7 +90,7 @@ def compare(
                 )
             if work.sequences == 1 < work.calls and jax.default_backend() == "cpu":
                 sides["memory"] = bandwidth.runs(token_bytes)
-            medians = _in_turn(sides, rounds)
+            medians = in_turn(sides, rounds)
             speed, memory = work.tokens / medians["ours"], medians.get("memory")
             operations = ours.operations_per_token(
                 engine.model, with_head=work.all_logits or work.length == 1
@@ -101,7 +101,7 @@ def compare(
             )
 
 
-def _in_turn(sides: Mapping[str, Iterator[float]], rounds: int) -> dict[str, float]:
+def in_turn(sides: Mapping[str, Iterator[float]], rounds: int) -> dict[str, float]:
     figures: dict[str, list[float]] = {name: [] for name in sides}
     for _, name in itertools.product(range(1 + rounds), sides):
         time.sleep(SETTLE_SECONDS)

@@ -43,6 +43,8 @@ def _job(engine: Engine, work: Workload) -> Callable[[State], Any]:
         if completion.stopped == "end":
             raise ValueError("the model ended its text early, so Engine cannot be timed on it")
 
+    if work.calls == 1 and work.through == "engine":
+        return lambda _: engine.score([[i % 256 for i in range(work.length + 1)]])
     if work.calls == 1:
         return lambda state: (forward if work.all_logits else prefill)(
             model, state, np.arange(work.length) % 256

@@ -16,9 +16,7 @@ class Workload:
     calls: int = 1
     context: int = 0
     all_logits: bool = False
-    through: Literal["jit", "python", "engine"] = (
-        "jit"  # how jssm decodes; prompts are always read from Python
-    )
+    through: Literal["jit", "python", "engine"] = "jit"  # without Engine, prompts are read from Python
 
     @property
     def tokens(self) -> int:
@@ -41,6 +39,7 @@ SWEEP = HEADLINE | {
     **{f"prefill {length}": Workload(length=length) for length in (1, 7, 64, 8192)},
     **{f"decode x{count}": Workload(sequences=count, calls=8) for count in (2, 5, 64)},
     "all logits 512": Workload(length=512, all_logits=True),
+    "score 512 by Engine": Workload(length=512, all_logits=True, through="engine"),
     "prefill 512 after 4096": Workload(length=512, context=4096),
     "decode after 4096": Workload(calls=32, context=4096),
 }

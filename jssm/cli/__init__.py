@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from jssm.cli import bench, generate, inspect
+from jssm.cli import batch, bench, generate, inspect, score
 from jssm.errors import ModelError
 
 
@@ -18,7 +18,9 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands, commands=[generate.generate, inspect.inspect, bench.bench])
+@click.group(
+    cls=_Commands, commands=[generate.generate, batch.batch, score.score, inspect.inspect, bench.bench]
+)
 @click.version_option(package_name="jssm")
 def main() -> None:
     """Run Mamba-family language models from GGUF files."""

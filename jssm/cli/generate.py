@@ -2,6 +2,7 @@
 
 import io
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,35 +12,34 @@ from jssm.cli import options
 
 @click.command()
 @click.argument("prompt")
-@options.model
-@click.option("--chat", is_flag=True, help="Send PROMPT as a user's message, and print the reply.")
-@click.option("--system", metavar="TEXT", help="A system message for --chat.")
-@click.option("--max-new-tokens", "-n", type=click.IntRange(min=0), default=128, show_default=True)
-@click.option("--temperature", "-t", type=float, help="0 always takes the likeliest token.  [default: 0.8]")
-@click.option("--top-k", type=int, help="Keep only this many likeliest tokens.")
-@click.option("--top-p", type=float, help="Keep the fewest likeliest tokens that hold this much probability.")
-@click.option("--min-p", type=float, help="Drop tokens less likely than this times the likeliest.")
-@click.option("--repetition-penalty", type=float, help="Above 1, discourage tokens already in the text.")
-@click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True)
-@options.lora
-@options.sliding_window
-@options.activation_bits
-def generate(prompt: str, model: str | None, chat: bool, system: str | None, **settings: Any) -> None:
+@options.loading
+@options.generation
+@click.option("--speculate", is_flag=True, help="Draft tokens from the text so far: faster where it repeats.")
+@click.option("--load-state", metavar="FILE", help="Carry on from a saved state. PROMPT may then be empty.")
+@click.option(
+    "--save-state", type=click.Path(dir_okay=False, path_type=Path), help="Save the state at the end."
+)
+def generate(
+    prompt: str,
+    loading: dict[str, Any],
+    generation: dict[str, Any],
+    speculate: bool,
+    load_state: str | None,
+    save_state: Path | None,
+) -> None:
     """Continue PROMPT, printing the text as it comes. A PROMPT of - is read from standard input."""
-    from jssm import Engine
+    import jssm
 
-    if system is not None and not chat:
-        raise click.UsageError("--system needs --chat")
+    frame = options.chat_framing(generation)
+    if save_state:
+        save_state.resolve().parent.stat()  # before the work, not after it
     if prompt == "-":
         prompt = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read()
-    options.keep_compiled_programs()
-    loading = {name: settings.pop(name) for name in ("lora", "sliding_window", "activation_bits")}
-    engine = Engine(options.model_or_demo(model), **loading)
-    turns = {"system": system, "user": prompt}
-    messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
-    given = {name: value for name, value in settings.items() if value is not None}
-    parts = engine.stream(messages if chat else prompt, **given)
-    click.echo("" if chat else prompt, nl=False, color=True)
+    engine = options.engine(loading, speculate=speculate)
+    parts = engine.stream(frame(prompt), state=load_state, keep_state=bool(save_state), **generation)
+    click.echo(prompt if frame(prompt) is prompt else "", nl=False, color=True)
     for part in parts:
         click.echo(part.text, nl=False, color=True)
     click.echo()
+    if save_state and part.state:
+        jssm.save_state(save_state, engine.model, part.state)

@@ -1,12 +1,20 @@
 """What the subcommands share."""
 
+import functools
 import re
 import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from jssm.cache import cache_folder
 from jssm.formats.sources import DEMO, HUB_PREFIX
+
+if TYPE_CHECKING:
+    from jssm import Engine
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 model = click.option(
     "--model",
@@ -40,6 +48,65 @@ lora = click.option(
     metavar="FILE[:SCALE]",
     help="Apply a GGUF adapter. May be repeated.",
 )
+
+
+def group(*options: Decorator, into: str | None = None) -> Decorator:
+    """Several options as one. With `into`, the command gets their values in a dict of that name."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(command)
+        def gathering(**values: Any) -> Any:
+            gathered = {into: {name: values.pop(name) for name in names}} if into else {}
+            return command(**values, **gathered)
+
+        known = len(getattr(gathering, "__click_params__", ()))
+        decorated: Callable[..., Any] = gathering
+        for option in reversed(options):
+            decorated = option(decorated)
+        names = [parameter.name for parameter in vars(decorated)["__click_params__"][known:]]
+        return decorated
+
+    return decorate
+
+
+loading = group(model, lora, sliding_window, activation_bits, into="loading")
+
+generation = group(
+    click.option("--chat", is_flag=True, help="Send a prompt as a user's message, and give the reply."),
+    click.option("--system", metavar="TEXT", help="A system message for --chat."),
+    click.option("--max-new-tokens", "-n", type=click.IntRange(min=0), default=128, show_default=True),
+    click.option("--stop", multiple=True, metavar="TEXT", help="End before this text. May be repeated."),
+    click.option(
+        "--temperature", "-t", type=float, help="0 always takes the likeliest token.  [default: 0.8]"
+    ),
+    click.option("--top-k", type=int, help="Keep only this many likeliest tokens."),
+    click.option(
+        "--top-p", type=float, help="Keep the fewest likeliest tokens that hold this much probability."
+    ),
+    click.option("--min-p", type=float, help="Drop tokens less likely than this times the likeliest."),
+    click.option("--repetition-penalty", type=float, help="Above 1, discourage tokens already in the text."),
+    click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True),
+    into="generation",
+)
+
+
+def chat_framing(generation: dict[str, Any]) -> Callable[[str], Any]:
+    """What a text becomes as a prompt. Leaves in `generation` only the settings that `Engine` is to get."""
+    chat, system = generation.pop("chat"), generation.pop("system")
+    if system is not None and not chat:
+        raise click.UsageError("--system needs --chat")
+    for name in [name for name, value in generation.items() if value is None]:
+        del generation[name]
+    before = [] if system is None else [{"role": "system", "content": system}]
+    return lambda text: [*before, {"role": "user", "content": text}] if chat else text
+
+
+def engine(loading: dict[str, Any], **options: Any) -> "Engine":
+    from jssm import Engine
+
+    keep_compiled_programs()
+    others = {name: value for name, value in loading.items() if name != "model"}
+    return Engine(model_or_demo(loading["model"]), **others, **options)
 
 
 def model_or_demo(source: str | None) -> str:

@@ -1,0 +1,49 @@
+"""A file of requests: JSON Lines, or one text on each line."""
+
+import dataclasses
+import io
+import json
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+LONGEST_LINE = 1 << 26
+"""In characters."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    number: int  # from 1
+    text: str
+    is_json: bool
+
+    def fields(self, plain: str) -> dict[str, Any]:
+        """What the line asks for. Plain text becomes the field called `plain`."""
+        if len(self.text) > LONGEST_LINE:
+            raise ValueError(f"the line is longer than {LONGEST_LINE:,} characters")
+        if "\0" in self.text or self.text != self.text.encode(errors="replace").decode():
+            raise ValueError("the line is not UTF-8 text: save the file as UTF-8")
+        try:
+            value = json.loads(self.text) if self.is_json else self.text
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"the line is not JSON ({error}): for plain text, pass --format text") from None
+        return value if isinstance(value, dict) else {plain: value}
+
+
+def read_lines(file: BinaryIO, is_json: bool | None, whole: bool = False) -> Iterator[Line]:
+    """All that are not blank. If `is_json` is None, it holds when the first of them starts as an object."""
+    text = io.TextIOWrapper(file, "utf-8-sig", errors="surrogateescape")
+    try:
+        for number, line in enumerate([text.read(LONGEST_LINE + 1)] if whole else _cut_short(text), 1):
+            if line.strip():
+                is_json = line.lstrip().startswith("{") if is_json is None else is_json
+                yield Line(number, line, is_json and not whole)
+    finally:
+        if not file.closed:
+            text.detach()
+
+
+def _cut_short(text: io.TextIOWrapper) -> Iterator[str]:
+    while line := (rest := text.readline(LONGEST_LINE + 1)):
+        while rest and not rest.endswith("\n"):
+            rest = text.readline(LONGEST_LINE)
+        yield line.removesuffix("\n")
