@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jssm.errors import ModelError
 
 if TYPE_CHECKING:
-    from jssm import kernels
+    from jssm import analysis, kernels
     from jssm.architectures import load
     from jssm.formats.adapters import add_adapter, save_adapter
     from jssm.formats.origin import save
@@ -28,6 +28,7 @@ __all__ = [
     "Request",
     "Sampling",
     "add_adapter",
+    "analysis",
     "combine",
     "forward",
     "init_state",
@@ -62,8 +63,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "kernels":
-        return importlib.import_module("jssm.kernels")
+    if name in ("analysis", "kernels"):
+        return importlib.import_module(f"jssm.{name}")
     for home, names in _HOMES.items():
         if name in names:
             return globals().setdefault(name, getattr(importlib.import_module(f"jssm.{home}"), name))

@@ -16,3 +16,10 @@ def free_memory() -> int:
     if limit.exists() and (text := limit.read_text().strip()).isdigit():  # a container's
         return min(free, int(text) - psutil.Process().memory_info().rss)
     return free
+
+
+def require_memory(size: int, what: str, advice: str) -> None:
+    if size > (free := free_memory()):
+        raise ValueError(
+            f"{what} would take {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free: {advice}"
+        )

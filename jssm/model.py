@@ -1,6 +1,7 @@
 """The layer stack, from token ids to logits."""
 
 import dataclasses
+import functools
 from typing import Any, TypeGuard
 
 import jax
@@ -27,10 +28,14 @@ class Block:
     scale: float = static(default=1.0)
 
     @jax.jit  # so that like blocks are traced and lowered once
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # a backward pass keeps only its inputs
     def __call__(self, state: Any, h: Stream, length: Length) -> tuple[Any, Stream]:
         with jax.named_scope(type(self.mixer).__name__):
             state, y = self.mixer(state, self.norm(h), length)
-            return state, h + self.scale * (self.post_norm(y) if self.post_norm else y)
+            return state, self.add(h, y)
+
+    def add(self, h: Stream, y: Stream) -> Stream:
+        return h + self.scale * (self.post_norm(y) if self.post_norm else y)
 
 
 @pytree
@@ -46,6 +51,9 @@ class Model:
     @property
     def vocabulary_size(self) -> int:
         return self.embedding.shape[0]
+
+    def empty_state(self, capacity: int | None, dtype: Any) -> State:
+        return tuple(block.mixer.init_state(capacity, dtype) for block in self.blocks)
 
     def embed(self, tokens: Int[Array, " T"], length: Length, dtype: Any) -> Stream:
         """An id outside the vocabulary gives NaN. Padding may hold anything."""
@@ -81,9 +89,7 @@ def init_state(
     if jnp.dtype(dtype) not in (jnp.float32, jax.dtypes.canonicalize_dtype(jnp.float64)):
         raise ValueError(f"the state must be float32, or float64 with jax_enable_x64, not {jnp.dtype(dtype)}")
 
-    def one() -> State:
-        return tuple(block.mixer.init_state(capacity, dtype) for block in model.blocks)
-
+    one = functools.partial(model.empty_state, capacity, dtype)
     return one() if batch is None else jax.vmap(one, axis_size=batch)()
 
 

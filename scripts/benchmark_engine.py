@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +20,9 @@ import numpy as np
 
 import jssm
 from jssm.benchmark import ours, peer
-from jssm.benchmark.compare import compare, in_turn, peer_process, random_file, thread_count
+from jssm.benchmark.compare import compare, in_turn, peer_process, random_file, thread_count, timed
 from jssm.benchmark.workloads import HEADLINE, SWEEP
 from jssm.formats.configs import configs
-
-
-def timed(work: Callable[[], Any]) -> Iterator[float]:
-    while True:
-        started = time.perf_counter()
-        work()
-        yield time.perf_counter() - started
 
 
 def token_ids(random: np.random.Generator, count: int) -> list[int]:

@@ -9,8 +9,9 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -99,6 +100,14 @@ def compare(
             yield Result(
                 name, speed, peer_speed, speed * operations, memory, memory and speed * token_bytes / memory
             )
+
+
+def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> Iterator[float]:
+    """The seconds of one call after another."""
+    while True:
+        started = time.perf_counter()
+        jax.block_until_ready(work(*arguments, **options))
+        yield time.perf_counter() - started
 
 
 def in_turn(sides: Mapping[str, Iterator[float]], rounds: int) -> dict[str, float]:

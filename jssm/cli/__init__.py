@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from jssm.cli import batch, bench, generate, inspect, score
+from jssm.cli import analyze, batch, bench, generate, inspect, score
 from jssm.errors import ModelError
 
 
@@ -19,7 +19,8 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[generate.generate, batch.batch, score.score, inspect.inspect, bench.bench]
+    cls=_Commands,
+    commands=[generate.generate, batch.batch, score.score, analyze.analyze, inspect.inspect, bench.bench],
 )
 @click.version_option(package_name="jssm")
 def main() -> None:

@@ -1,7 +1,5 @@
 """`jssm generate`."""
 
-import io
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +31,7 @@ def generate(
     frame = options.chat_framing(generation)
     if save_state:
         save_state.resolve().parent.stat()  # before the work, not after it
-    if prompt == "-":
-        prompt = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read()
+    prompt = options.text_or_input(prompt)
     engine = options.engine(loading, speculate=speculate)
     parts = engine.stream(frame(prompt), state=load_state, keep_state=bool(save_state), **generation)
     click.echo(prompt if frame(prompt) is prompt else "", nl=False, color=True)

@@ -1,7 +1,9 @@
 """What the subcommands share."""
 
 import functools
+import io
 import re
+import sys
 import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -107,6 +109,10 @@ def engine(loading: dict[str, Any], **options: Any) -> "Engine":
     keep_compiled_programs()
     others = {name: value for name, value in loading.items() if name != "model"}
     return Engine(model_or_demo(loading["model"]), **others, **options)
+
+
+def text_or_input(text: str) -> str:
+    return io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read() if text == "-" else text
 
 
 def model_or_demo(source: str | None) -> str:

@@ -18,7 +18,7 @@ from jssm.errors import ModelError
 from jssm.formats.fingerprint import fingerprint
 from jssm.formats.sources import Source
 from jssm.formats.writer import replacing
-from jssm.machine import free_memory
+from jssm.machine import require_memory
 from jssm.model import Model, State, abstract_state, caches_of, check_state, first_array, resized, state_bytes
 
 FORMAT, VERSION = "jssm state", "1"
@@ -82,8 +82,7 @@ def _assemble(
     batch, capacity = int(about["batch"]) or None, capacity or int(about["capacity"]) or None
     dtype = next(array.dtype for array in arrays.values() if array.dtype.kind == "f")
     expected = abstract_state(model, batch, capacity, dtype)
-    if state_bytes(expected) > free_memory():
-        raise ValueError(f"it needs {state_bytes(expected):,} bytes, which is more memory than is free")
+    require_memory(state_bytes(expected), "it", "give a smaller capacity")
     state = jax.tree.unflatten(jax.tree.structure(expected), [arrays[name] for name in _named(expected)])
     for saved, wanted in zip(caches_of(state), caches_of(expected), strict=True):
         if (filled := int(np.max(saved.position))) > (wanted.capacity or filled):

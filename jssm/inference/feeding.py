@@ -27,7 +27,7 @@ Tokens = Any  # integers, as an array or a list
 
 def step(model: Model, state: State, token: ArrayLike) -> tuple[State, Float[Array, " V"]]:
     """Feed one token. Gives the logits of the next."""
-    token = _checked(model, state, token, None, ndim=0)
+    token = checked_input(model, state, token, None, ndim=0)
     with _tuned_for_caller(state):
         return _step(model, state, token)
 
@@ -36,7 +36,7 @@ def prefill(
     model: Model, state: State, tokens: Tokens, length: ArrayLike | None = None
 ) -> tuple[State, Float[Array, " V"]]:
     """Feed the first `length` tokens, or all. Gives the logits after the last of them, or zeros if none."""
-    tokens = _checked(model, state, tokens, length, ndim=1)
+    tokens = checked_input(model, state, tokens, length, ndim=1)
     with _tuned_for_caller(state):
         if _any_traced(state, tokens, length):
             return _prefill(model, state, tokens, valid_count(length, len(tokens)))
@@ -55,7 +55,7 @@ def forward(
     model: Model, state: State, tokens: Tokens, length: ArrayLike | None = None
 ) -> tuple[State, Float[Array, "T V"]]:
     """Feed the first `length` tokens, or all. Gives the logits after each, and zeros for padding."""
-    tokens = _checked(model, state, tokens, length, ndim=1)
+    tokens = checked_input(model, state, tokens, length, ndim=1)
     with _tuned_for_caller(state):
         if _any_traced(state, tokens, length) or not (valid := _count(length, len(tokens))):
             return _forward(model, state, tokens, valid_count(length, len(tokens)))
@@ -93,7 +93,7 @@ def _step(model: Model, state: State, token: Int[Array, ""]) -> tuple[State, Flo
     return state, model.logits(h[0])
 
 
-def _over_chunks(body: Any, carry: Any, tokens: Int[Array, " T"], length: Array) -> tuple[Any, Any]:
+def over_chunks(body: Any, carry: Any, tokens: Int[Array, " T"], length: Array) -> tuple[Any, Any]:
     """`lax.scan` of `body(carry, (tokens, length))` over chunks of even size."""
     count = max(-(-len(tokens) // CHUNK), 1)
     if count == 1 and len(tokens):
@@ -130,13 +130,13 @@ def _prefill(model: Model, state: State, tokens: Int[Array, " T"], length: Array
         return (state, jnp.where(chunk[1] > 0, last, carry[1])), None
 
     start = tuple(state), jnp.zeros(model.embedding.shape[1], _dtype(state))
-    (state, last), _ = _over_chunks(advance, start, tokens, length)
+    (state, last), _ = over_chunks(advance, start, tokens, length)
     return state, model.logits(last)
 
 
 @jax.jit
 def _forward(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array]:
-    state, h = _over_chunks(lambda state, chunk: _hidden(model, state, *chunk), tuple(state), tokens, length)
+    state, h = over_chunks(lambda state, chunk: _hidden(model, state, *chunk), tuple(state), tokens, length)
     return state, _all_logits(model, [lax.collapse(h, 0, 2)], len(tokens), length)
 
 
@@ -182,7 +182,7 @@ def checked_tokens(model: Model, tokens: Tokens, ndim: int, length: Any = None) 
     return tokens.astype(np.int32)
 
 
-def _checked(model: Model, state: State, tokens: Tokens, length: Any, ndim: int) -> Any:
+def checked_input(model: Model, state: State, tokens: Tokens, length: Any, ndim: int) -> Any:
     tokens, cache = checked_tokens(model, tokens, ndim, length), _first_cache(state)
     if cache and cache.capacity and not _is_traced(cache.position) and not _is_traced(length):
         total = np.max(np.asarray(cache.position)) + _count(length, tokens.size)

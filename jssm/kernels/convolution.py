@@ -52,4 +52,8 @@ def convolve(
     return lax.dynamic_slice_in_dim(window, length, width - 1), zero_padding(y, length)
 
 
-_kernel = Kernel(convolve, cpu="jssm.kernels.cpu.convolution:convolve")
+_kernel = Kernel(
+    convolve,
+    cpu="jssm.kernels.cpu.convolution:convolve",
+    cpu_pullback="jssm.kernels.cpu.pullbacks.convolution:convolve",
+)

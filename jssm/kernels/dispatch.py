@@ -1,7 +1,7 @@
 """One JAX primitive that runs a kernel's tuned form where there is one, and its definition elsewhere.
 
 The choice is made when a program is lowered, so a trace is the same for every platform. Derivatives
-always come from the definition.
+come from the definition, and a backward pass to the state and inputs is a kernel like any other.
 """
 
 import contextlib
@@ -17,6 +17,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
+
+from jssm.kernels.derivatives import pulled_back, tangents_of
 
 _plain = jax.make_user_context(os.environ.get("JSSM_PLAIN", "0") != "0")
 _state_kept = jax.make_user_context(False)
@@ -47,6 +49,11 @@ class Kernel:
 
     definition: Callable[..., Any]
     cpu: str
+    cpu_pullback: str | None = None
+
+    @functools.cached_property
+    def pullback(self) -> "Kernel":
+        return Kernel(pulled_back(self.definition), str(self.cpu_pullback))
 
     def __call__(self, weights: Any, state: Any, inputs: Any, **options: Any) -> Any:
         if _plain.value:
@@ -81,6 +88,20 @@ class _Call:
 
     def definition(self, *operands: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(self.run(self.kernel.definition, *operands))
+
+    def pullback(self, primals: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> list[Any]:
+        """A cotangent for each primal, which is None for weights and integers."""
+        results: Any = jax.tree.structure(_results(self, tuple(map(jax.typeof, primals))))
+
+        def one(primals: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Any:
+            weights, state, inputs = self.tree.unflatten(primals)
+            operands = inputs, *results.unflatten(cotangents)
+            with plain(False), state_kept(True):
+                pulled = self.kernel.pullback(weights, state, operands, **dict(self.options))
+            return self.tree.flatten_up_to((jax.tree.map(lambda _: None, weights), *pulled))
+
+        axes = [0 if batched else None for batched in self.batched]
+        return (jax.vmap(one, (axes, 0)) if axes else one)(list(primals), cotangents)
 
     def on_cpu(self, *operands: jax.Array) -> list[jax.Array]:
         form = functools.partial(pkgutil.resolve_name(self.kernel.cpu), in_place=self.in_place)
@@ -122,15 +143,10 @@ def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: _Call) -> tuple[Any, Any]:
-    moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-
-    @jax.checkpoint  # so that a backward pass keeps the operands, not dequantized weights or all states
-    def definition(*moved: jax.Array) -> list[jax.Array]:
-        replaced = dict(zip(moving, moved, strict=True))
-        return call.definition(*(replaced.get(i, primal) for i, primal in enumerate(primals)))
-
-    _, result_tangents = jax.jvp(definition, [primals[i] for i in moving], [tangents[i] for i in moving])
-    return _kernel_p.bind(*primals, call=call), result_tangents
+    weights = tangents[: call.tree.children()[0].num_leaves]
+    tuned = call.kernel.cpu_pullback and all(isinstance(tangent, ad.Zero) for tangent in weights)
+    result_tangents = tangents_of(call.definition, call.pullback if tuned else None, primals, tangents)
+    return _kernel_p.bind(*primals, call=dataclasses.replace(call, in_place=False)), result_tangents
 
 
 def _batch(mapped: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: _Call) -> Any:

@@ -19,4 +19,6 @@ def normalize(weight: Array, state: None, x: Array, *, eps: float) -> tuple[None
     return state, x * scale * jnp.broadcast_to(weight, x.shape)
 
 
-_kernel = Kernel(normalize, cpu="jssm.kernels.cpu.norm:normalize")
+_kernel = Kernel(
+    normalize, cpu="jssm.kernels.cpu.norm:normalize", cpu_pullback="jssm.kernels.cpu.pullbacks.norm:normalize"
+)

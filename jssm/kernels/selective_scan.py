@@ -8,7 +8,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jssm.kernels.dispatch import Kernel
-from jssm.kernels.shapes import in_chunks, require_axes, require_shape, valid_count, zero_padding
+from jssm.kernels.shapes import along_last, in_chunks, require_axes, require_shape, valid_count, zero_padding
 
 CHUNK = 32
 """Tokens that the matrix form takes at once."""
@@ -38,6 +38,7 @@ def scan(
     dt_bias: Float[Array, " H"] | None = None,
     skip: Float[Array, " H"] | None = None,
     gate: Float[Array, "T H P"] | None = None,
+    decay: Float[Array, "T H"] | Float[Array, "T H N"] | None = None,
 ) -> tuple[State, Float[Array, "T H P"]]:
     """Run the recurrence over inputs x (T, H, P), dt (T, H), b and c (T, G, N). With g = h // (H / G):
 
@@ -45,26 +46,46 @@ def scan(
         S[h, p, n] = exp(delta[h] a[h, n]) S[h, p, n] + delta[h] x[h, p] b[g, n]
         y[h, p]    = (sum_n S[h, p, n] c[g, n] + skip[h] x[h, p]) silu(gate[h, p])
 
+    If `decay` is given, it stands for exp(delta a), and dt is delta itself.
+
     Arithmetic is float32, or float64 for a float64 state. Tokens from `length` on leave the state alone
     and give zeros.
     """
     dtype = jnp.promote_types(jnp.result_type(state), jnp.float32)
     zeros = jnp.zeros(jnp.shape(state)[:1], dtype)
     weights = (a, zeros if dt_bias is None else dt_bias, zeros if skip is None else skip)
-    weights, state, streams = jax.tree.map(lambda x: jnp.asarray(x, dtype), (weights, state, (*inputs, gate)))
+    weights, state, streams = jax.tree.map(
+        lambda x: jnp.asarray(x, dtype), (weights, state, (*inputs, gate, decay))
+    )
     return _kernel(weights, state, (*streams, valid_count(length, len(streams[0]))))
 
 
-def softplus(x: Array) -> Array:
-    return jnp.where(x > 20, x, jax.nn.softplus(x))
+def discretize(a: Array, dt_bias: Float[Array, " H"] | None, dt: Float[Array, "T H"]) -> tuple[Array, Array]:
+    """The delta and the decay that `scan` would use. Without a bias, dt is delta itself."""
+    return _steps_kernel(jax.tree.map(lambda x: x.astype(dt.dtype), (a, dt_bias)), None, dt)[1]
+
+
+def steps_of(weights: tuple[Array, Array | None], state: None, dt: Array) -> tuple[None, tuple[Array, Array]]:
+    a, dt_bias = weights
+    delta = dt if dt_bias is None else _delta(dt_bias, dt)
+    return state, (delta, jnp.exp(log_decay(a, delta)))
+
+
+def _delta(dt_bias: Array, dt: Array) -> Array:
+    raw = dt + along_last(dt_bias, dt)
+    return jnp.where(raw > 20, raw, jax.nn.softplus(raw))
+
+
+def log_decay(a: Array, delta: Float[Array, "*T H"]) -> Array:
+    return (delta[..., None] if a.ndim == 2 else delta) * jnp.broadcast_to(a, delta.shape[:-1] + a.shape)
 
 
 def selective_scan(
     weights: tuple[Array, Array, Array],
     state: State,
-    inputs: tuple[Array, Array, Array, Array, Array | None, Int[Array, ""]],
+    inputs: tuple[Array, Array, Array, Array, Array | None, Array | None, Int[Array, ""]],
 ) -> tuple[State, Float[Array, "T H P"]]:
-    (a, dt_bias, skip), (x, dt, b, c, gate, length) = weights, inputs
+    (a, dt_bias, skip), (x, dt, b, c, gate, decay, length) = weights, inputs
     heads, width, size = require_axes("the state", state, "HPN")
     steps, groups, _ = require_axes("b", b, "TGN")
     if groups == 0 or heads % groups:
@@ -79,13 +100,16 @@ def selective_scan(
 
     # A padding token has delta = 0: it neither decays the state nor adds to it.
     x, dt, b, c = (zero_padding(each, length) for each in (x, dt, b, c))
-    delta = zero_padding(softplus(dt + dt_bias[None]), length)
-    if a.ndim == 1 and steps > 1:
+    delta = zero_padding(_delta(dt_bias, dt) if decay is None else dt, length)
+    if decay is not None:
+        require_shape("decay", decay, (steps, *a.shape))
+        decay = jnp.where(zero_padding(jnp.ones(decay.shape, bool), length), decay, 1)
+    if a.ndim == 1 and steps > 1 and decay is None:
         chunks = tuple(in_chunks(each, min(steps, CHUNK)) for each in (x, delta, b, c))
         state, y = lax.scan(functools.partial(_advance_chunk, a), state, chunks)
         y = lax.collapse(y, 0, 2)[:steps]
     else:
-        state, y = lax.scan(functools.partial(_advance, a), state, (x, delta, b, c))
+        state, y = lax.scan(jax.checkpoint(functools.partial(_advance, a)), state, (x, delta, b, c, decay))
 
     y += skip[None, :, None] * x
     if gate is not None:
@@ -96,10 +120,10 @@ def selective_scan(
 
 def _advance(a: Array, state: State, token: tuple[Array, ...]) -> tuple[State, Float[Array, "H P"]]:
     """The recurrence as written."""
-    x, delta, b, c = token
+    x, delta, b, c, decay = token
     b, c = (jnp.repeat(each, len(x) // len(each), axis=0)[:, None] for each in (b, c))
-    decay = jnp.exp(delta[:, None, None] * a.reshape(len(x), 1, -1))
-    state = decay * state + (delta[:, None] * x)[:, :, None] * b
+    decay = jnp.exp(log_decay(a, delta)) if decay is None else decay
+    state = decay.reshape(len(x), 1, -1) * state + (delta[:, None] * x)[:, :, None] * b
     return state, jnp.sum(state * c, axis=-1)
 
 
@@ -108,14 +132,14 @@ def _advance_chunk(a: Array, state: State, chunk: tuple[Array, ...]) -> tuple[St
     x, delta, b, c = chunk
     steps, heads, width = x.shape
     by_group = (b.shape[1], heads // b.shape[1])
-    log_decay = (delta * a[None]).T.reshape(*by_group, steps)
+    rates = (delta * a[None]).T.reshape(*by_group, steps)
     drive = (delta[:, :, None] * x).reshape(steps, *by_group, width)
     start = state.reshape(*by_group, width, -1)
 
     # Each span j+1..i is summed on its own: a difference of running sums would lose the small terms.
-    spans = jnp.cumsum(jnp.tril(jnp.repeat(log_decay[..., None], steps, axis=-1), -1), axis=-2)
+    spans = jnp.cumsum(jnp.tril(jnp.repeat(rates[..., None], steps, axis=-1), -1), axis=-2)
     between = jnp.tril(jnp.exp(spans))
-    since_start = jnp.exp(jnp.cumsum(log_decay, axis=-1))
+    since_start = jnp.exp(jnp.cumsum(rates, axis=-1))
 
     mixing = between * _einsum("ign,jgn->gij", c, b)[:, None]
     y = _einsum("ghij,jghp->ighp", mixing, drive)
@@ -125,4 +149,9 @@ def _advance_chunk(a: Array, state: State, chunk: tuple[Array, ...]) -> tuple[St
     return end.reshape(state.shape), y.reshape(x.shape)
 
 
-_kernel = Kernel(selective_scan, cpu="jssm.kernels.cpu.selective_scan:selective_scan")
+_kernel = Kernel(
+    selective_scan,
+    cpu="jssm.kernels.cpu.selective_scan:selective_scan",
+    cpu_pullback="jssm.kernels.cpu.pullbacks.selective_scan:selective_scan",
+)
+_steps_kernel = Kernel(steps_of, cpu="jssm.kernels.cpu.steps:steps_of")

@@ -1,11 +1,12 @@
 """What the layers have in common."""
 
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jssm.kernels import rms_norm
+from jssm.kernels import rms_norm, scan
 from jssm.pytree import pytree, static
 
 Stream = Float[Array, "T d"]
@@ -16,6 +17,13 @@ class Mixer(Protocol):
     def init_state(self, capacity: int | None, dtype: Any) -> Any: ...
 
     def __call__(self, state: Any, u: Stream, length: Length, /) -> tuple[Any, Stream]: ...
+
+
+@pytree
+class Recurrent:
+    """A mixer around the selective scan. Analysis puts a probe in the kernel's place."""
+
+    scan: Callable[..., tuple[Array, Array]] = static(default=scan, kw_only=True)
 
 
 class Stateless:

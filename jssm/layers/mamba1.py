@@ -5,14 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jssm.kernels import conv, scan
-from jssm.layers.base import Length, Norm, RecurrentState, Stream
+from jssm.kernels import conv
+from jssm.layers.base import Length, Norm, Recurrent, RecurrentState, Stream
 from jssm.layers.linear import Linear
 from jssm.pytree import pytree
 
 
 @pytree
-class Mamba1:
+class Mamba1(Recurrent):
     in_proj: Linear  # (2I, d)
     taps: Float[Array, "I K"]
     conv_bias: Float[Array, " I"] | None
@@ -36,7 +36,7 @@ class Mamba1:
         if self.norms:
             r, b, c = (norm(each) for norm, each in zip(self.norms, (r, b, c), strict=True))
         inputs = x[..., None], self.dt_proj @ r, b[:, None], c[:, None]
-        memory, y = scan(
+        memory, y = self.scan(
             self.a, state.scan, inputs, length, dt_bias=self.dt_bias, skip=self.skip, gate=z[..., None]
         )
         return RecurrentState(history, memory), self.out_proj @ y[..., 0]

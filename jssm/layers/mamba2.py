@@ -5,14 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jssm.kernels import conv, scan
-from jssm.layers.base import Length, Norm, RecurrentState, Stream
+from jssm.kernels import conv
+from jssm.layers.base import Length, Norm, Recurrent, RecurrentState, Stream
 from jssm.layers.linear import Linear
 from jssm.pytree import pytree, static
 
 
 @pytree
-class Mamba2:
+class Mamba2(Recurrent):
     in_proj: Linear  # (I + C + H, d), with C = I + 2GN
     taps: Float[Array, "C K"]
     conv_bias: Float[Array, " C"] | None
@@ -35,7 +35,9 @@ class Mamba2:
         history, xbc = conv(self.taps, state.conv, xbc, length, bias=self.conv_bias, silu=True)
         x, b, c = jnp.split(xbc, [inner, (inner + channels) // 2], axis=1)
         inputs, z = (x.reshape(by_head), dt, b.reshape(by_group), c.reshape(by_group)), z.reshape(by_head)
-        memory, y = scan(self.a, state.scan, inputs, length, dt_bias=self.dt_bias, skip=self.skip, gate=z)
+        memory, y = self.scan(
+            self.a, state.scan, inputs, length, dt_bias=self.dt_bias, skip=self.skip, gate=z
+        )
         if self.norm:
             y = self.norm(y.reshape(by_group))
         return RecurrentState(history, memory), self.out_proj @ y.reshape(len(u), inner)

@@ -5,14 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jssm.kernels import conv, scan
-from jssm.layers.base import Length, Norm, RecurrentState, Stream
+from jssm.kernels import conv
+from jssm.layers.base import Length, Norm, Recurrent, RecurrentState, Stream
 from jssm.layers.linear import Linear
 from jssm.pytree import pytree
 
 
 @pytree
-class Plamo2Mamba:
+class Plamo2Mamba(Recurrent):
     in_proj: Linear  # (2I, d): z, then x, for each head in turn
     taps: Float[Array, "I K"]
     x_proj: Linear  # (2N + R, I)
@@ -40,5 +40,7 @@ class Plamo2Mamba:
         b, c, r = jnp.split(self.x_proj @ x, [self.state_size, 2 * self.state_size], axis=1)
         dt = self.dt_proj @ self.dt_norm(r)
         inputs = x.reshape(z.shape), dt, self.b_norm(b)[:, None], self.c_norm(c)[:, None]
-        memory, y = scan(self.a, state.scan, inputs, length, dt_bias=self.dt_bias, skip=self.skip, gate=z)
+        memory, y = self.scan(
+            self.a, state.scan, inputs, length, dt_bias=self.dt_bias, skip=self.skip, gate=z
+        )
         return RecurrentState(history, memory), self.out_proj @ y.reshape(x.shape)

@@ -1,6 +1,10 @@
+import base64
+import html
 import json
+import re
 
 import jax
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -75,3 +79,17 @@ def test_chat_with_a_scaled_adapter(tmp_path):
     arguments = "Hello", "--chat", "--system", "Be kind", "-m", path, "--lora", f"{lora}:0.5", "-n", 12
     (expected,) = jssm.Engine(DEMO, lora=[(lora, 0.5)]).generate("system: Be kind\nuser: Hello\nShe said", 12)
     assert run_python("-m", "jssm", "generate", *arguments).stdout == expected.text + "\n"
+
+
+def test_analyze(tmp_path):
+    text, page = "She said <script>$x$</script> 日本語 to Mr.", tmp_path / "report.html"
+    run_python("-m", "jssm", "analyze", text, "-o", page)
+    markup, arrays = page.read_text("utf-8"), np.load(tmp_path / "report.npz")
+    assert html.unescape("".join(re.findall(r"<span title=[^>]*>([^<]*)</span>", markup))) == text
+    assert not re.search(r'<script|(src|href)="(?!data:)', markup)
+    assert any("語" in base64.b64decode(svg).decode() for svg in re.findall(r'base64,([^"]*)', markup))
+    assert arrays["state_norm"].shape == arrays["dt"].shape == (6, len(arrays["tokens"]), 8)
+    assert arrays["attribution"].sum() == pytest.approx(
+        arrays["logprob"] - arrays["baseline_logprob"], rel=0.05
+    )
+    assert "pass --overwrite" in invoke("analyze", text, "-o", page).stderr

@@ -11,7 +11,7 @@ import jax
 
 from jssm.kernels.cpu.elementary import exp, silu, softplus
 from jssm.kernels.cpu.ffi import Launch, Task, launch
-from jssm.kernels.cpu.host import ACCUMULATORS, LANES
+from jssm.kernels.cpu.host import LANES
 from jssm.kernels.cpu.macros import Ref, Tile, macro
 from jssm.kernels.cpu.simd import (
     as_rows,
@@ -21,35 +21,52 @@ from jssm.kernels.cpu.simd import (
     iota,
     load,
     load_column,
+    part,
     prefetch,
     scratch,
     shape,
     store,
-    transpose,
     where,
 )
+from jssm.kernels.cpu.small import ROWS, copy_transposed
 from jssm.kernels.shapes import pad_to_multiple
 
 CHUNK = 16
-ROWS = min(ACCUMULATORS // 2, LANES)
+MAX_SIZE = 512  # the state is kept on the stack
 
 
 def chunked_scan(weights: Any, state: jax.Array, inputs: Any, aliases: dict[int, int]) -> Any:
     """For a head width and a state size that are whole vectors."""
-    (x, dt, b, c, gate, length), (heads, width, size) = inputs, state.shape
+    (x, dt, b, c, gate, decay, length), (heads, width, size) = inputs, state.shape
     steps, lanes = len(x), LANES if width % (2 * LANES) else 2 * LANES
-    x, gates = (
-        pad_to_multiple(each.reshape(steps, -1), 0, CHUNK) for each in (x, x if gate is None else gate)
+    x, gates, dt, decays, b, c = in_whole_chunks(
+        [x, x if gate is None else gate], [dt, dt if decay is None else decay, b, c]
     )
-    dt, b, c = (pad_to_multiple(each, 0, CHUNK).swapaxes(0, 1) for each in (dt, b, c))
-
-    result = jax.ShapeDtypeStruct((*b.shape[:2], CHUNK), b.dtype)
-    how = Launch(len(b) * len(x) // CHUNK, CHUNK * b.size, [result])
-    (overlaps,) = launch(_overlaps, how, b, c, size=size)
     how = Launch(heads * width // lanes, 2 * len(x) * state.size, [state, x], aliases)
-    operands = state, *weights, x, dt, b, c, overlaps, gates, length[None]
-    state, y = launch(_scan_chunks, how, *operands, size=size, lanes=lanes, gated=gate is not None)
+    operands = state, *weights, x, dt, decays, b, c, overlaps_of(b, c), gates, length[None]
+    options = {"size": size, "lanes": lanes, "gated": gate is not None, "given": decay is not None}
+    state, y = launch(_scan_chunks, how, *operands, **options)
     return state, y[:steps].reshape(steps, heads, width)
+
+
+def in_whole_chunks(by_channel: list[jax.Array], by_head: list[jax.Array]) -> list[jax.Array]:
+    """The first as (T, channels), and the others with their heads or groups before T."""
+    flat = [pad_to_multiple(each.reshape(len(each), -1), 0, CHUNK) for each in by_channel]
+    return flat + [pad_to_multiple(each, 0, CHUNK).swapaxes(0, 1) for each in by_head]
+
+
+def overlaps_of(b: jax.Array, c: jax.Array) -> jax.Array:
+    groups, steps, size = b.shape
+    how = Launch(
+        groups * steps // CHUNK, CHUNK * b.size, [jax.ShapeDtypeStruct((groups, steps, CHUNK), b.dtype)]
+    )
+    return launch(_overlaps, how, b, c, size=size)[0]
+
+
+@macro
+def prefetch_rows(step: Tile, channel: Tile, lanes: int, *streams: Ref) -> None:
+    for stream in streams:
+        prefetch(stream, (step, channel), 0, 4 * lanes)
 
 
 def _overlaps(size: int) -> Task:
@@ -59,9 +76,7 @@ def _overlaps(size: int) -> Task:
         b, c, overlaps = buffers
         b, c, overlaps = as_rows(b, size), as_rows(c, size), as_rows(overlaps, CHUNK)
         first, b_columns = index * CHUNK, scratch(size, CHUNK)
-        for j in range(0, CHUNK, LANES):
-            for n in range(0, size, LANES):
-                store(b_columns, (n, j), transpose(load(b, (first + j, n), LANES, LANES)))
+        copy_transposed(b_columns, part(b, (first, 0), CHUNK, size))
         for i in range(first, first + CHUNK, ROWS):
             sums = full(0, ROWS, CHUNK)
             for n in range(size):
@@ -71,31 +86,29 @@ def _overlaps(size: int) -> Task:
     return task
 
 
-def _scan_chunks(size: int, lanes: int, gated: bool) -> Task:
+def _scan_chunks(size: int, lanes: int, gated: bool, given: bool) -> Task:
     @macro
     def finish(y: Tile, gate: Tile) -> Tile:
         return y * silu(gate) if gated else y
 
-    @macro
-    def prefetch_next_chunk(step: Tile, channel: Tile, *streams: Ref) -> None:
-        for stream in streams:
-            prefetch(stream, (step + CHUNK, channel), 0, 4 * lanes)
-
     def task(index: int, buffers: Any) -> None:
-        old, a, dt_bias, skip, x, dt, b, c, overlaps, gate, lengths, new, y = buffers
+        old, a, dt_bias, skip, x, dt, decays, b, c, overlaps, gate, lengths, new, y = buffers
         old, new, b, c = as_rows(old, size), as_rows(new, size), ending_in(b, size), ending_in(c, size)
         (steps, channels), length, channel = shape(x), load(lengths, 0), index * lanes
         head, group = channel * shape(dt)[0] // channels, channel * shape(b)[0] // channels
         state, inputs, outputs = scratch(size, lanes), scratch(CHUNK, lanes), scratch(CHUNK, lanes)
         mixing, per_step = scratch(CHUNK, CHUNK), scratch(2, CHUNK)
-        for p in range(0, lanes, LANES):
-            for n in range(0, size, LANES):
-                store(state, (n, p), transpose(load(old, (channel + p, n), LANES, LANES)))
+        copy_transposed(state, part(old, (channel, 0), lanes, size))
 
         for first in range(0, length, CHUNK):
             count = min(CHUNK, length - first)
-            delta = softplus(load(dt, (head, first), 1, CHUNK) + load(dt_bias, head))
-            store(per_step, (0, 0), exp(delta * load(a, head)))
+            delta = load(dt, (head, first), 1, CHUNK)
+            delta = delta if given else softplus(delta + load(dt_bias, head))
+            store(
+                per_step,
+                (0, 0),
+                load(decays, (head, first), 1, CHUNK) if given else exp(delta * load(a, head)),
+            )
 
             # Products of decays, never quotients or differences, so a huge decay harms no later token.
             left, since_start = full(0, 1, CHUNK), full(1, 1, 1)  # of each input; of the state
@@ -124,7 +137,7 @@ def _scan_chunks(size: int, lanes: int, gated: bool) -> Task:
                 out = fma(values, load(skip, head), load(outputs, (i, 0), 1, lanes))
                 store(y, at, finish(out, load(gate, at, 1, lanes)))
                 store(inputs, (i, 0), values * load(per_step, (0, i)))
-                prefetch_next_chunk(first + i, channel, x, gate, y)
+                prefetch_rows(first + i + CHUNK, channel, lanes, x, gate, y)
 
             for n in range(0, size, ROWS):
                 sums = load(state, (n, 0), ROWS, lanes) * since_start
@@ -136,8 +149,6 @@ def _scan_chunks(size: int, lanes: int, gated: bool) -> Task:
 
         for step in range(length, steps):
             store(y, (step, channel), full(0, 1, lanes))
-        for p in range(0, lanes, LANES):
-            for n in range(0, size, LANES):
-                store(new, (channel + p, n), transpose(load(state, (n, p), LANES, LANES)))
+        copy_transposed(part(new, (channel, 0), lanes, size), state)
 
     return task

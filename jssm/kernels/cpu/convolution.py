@@ -32,20 +32,21 @@ def convolve(weights: Any, state: jax.Array, inputs: Any, *, silu: bool, in_plac
     return state[:, :channels], y[:, :channels]
 
 
+@macro
+def window(state: Ref, xs: Ref, last: Tile, channel: Tile, rows: int, history: int) -> Tile:
+    """The `rows` inputs up to step `last`. Those before step 0 are in the state."""
+    loaded = []
+    for step in (last - back for back in reversed(range(rows))):
+        before, since = state.pointer((step + history, channel)), xs.pointer((step, channel))
+        start = builder().select((step < 0).rows[0], before, since)
+        loaded += load(Ref(xs.element, start, (LANES,)), 0, 1, LANES).rows
+    return Tile(loaded)
+
+
 def _convolve(width: int, silu: bool) -> Task:
     @macro
     def activate(x: Tile) -> Tile:
         return elementary.silu(x) if silu else x
-
-    @macro
-    def window(state: Ref, xs: Ref, last: Tile, channel: Tile, rows: int) -> Tile:
-        """The `rows` inputs up to step `last`. Those before step 0 are in the state."""
-        loaded = []
-        for step in (last - back for back in reversed(range(rows))):
-            before, since = state.pointer((step + (width - 1), channel)), xs.pointer((step, channel))
-            start = builder().select((step < 0).rows[0], before, since)
-            loaded += load(Ref(xs.element, start, (LANES,)), 0, 1, LANES).rows
-        return Tile(loaded)
 
     history = width - 1
 
@@ -59,13 +60,12 @@ def _convolve(width: int, silu: bool) -> Task:
             for channel in range(first, end, LANES):
                 out = full(0, 1, LANES)
                 if step < length:
-                    products = load_transposed(taps, channel, width, LANES) * window(
-                        state, xs, step, channel, width
-                    )
+                    inputs = window(state, xs, step, channel, width, history)
+                    products = load_transposed(taps, channel, width, LANES) * inputs
                     out = activate(sum_rows(products) + load(bias, channel, 1, LANES))
                 store(y, (step, channel), out)
         if first_step == 0:
             for channel in range(first, end, LANES):
-                store(new_state, (0, channel), window(state, xs, length - 1, channel, history))
+                store(new_state, (0, channel), window(state, xs, length - 1, channel, history, history))
 
     return task

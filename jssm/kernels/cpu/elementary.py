@@ -33,3 +33,14 @@ def softplus(x: Tile) -> Tile:
 @macro
 def silu(x: Tile) -> Tile:
     return x / (exp(0 - x) + 1)
+
+
+@macro
+def sigmoid(x: Tile) -> Tile:
+    return 1 / (exp(0 - x) + 1)
+
+
+@macro
+def silu_slope(x: Tile) -> Tile:
+    share = sigmoid(x)
+    return share * fma(x, 1 - share, 1)

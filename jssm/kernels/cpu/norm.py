@@ -1,5 +1,6 @@
 """`kernels.norm.normalize`, tuned."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,13 +14,18 @@ ROWS = 8  # for each task
 
 
 def normalize(weight: jax.Array, state: None, x: jax.Array, *, eps: float, in_place: bool) -> Any:
+    return state, by_rows(_normalize, weight, x, eps=eps)
+
+
+def by_rows(
+    factory: Callable[..., Task], weight: jax.Array, x: jax.Array, *more: jax.Array, eps: float
+) -> jax.Array:
     width = x.shape[-1]
     if width % LANES or x.size == 0:
         raise UncoveredError
-    rows = x.reshape(-1, width)
-    how = Launch(tasks=-(-len(rows) // ROWS), work=2 * x.size, results=[rows])
-    (y,) = launch(_normalize, how, weight.reshape(-1, width), rows, eps=eps)
-    return state, y.reshape(x.shape)
+    operands = [each.reshape(-1, width) for each in (weight, x, *more)]
+    how = Launch(tasks=-(-x.size // (width * ROWS)), work=2 * x.size, results=operands[1:2])
+    return launch(factory, how, *operands, eps=eps)[0].reshape(x.shape)
 
 
 def _normalize(eps: float) -> Task:

@@ -3,11 +3,10 @@
 import dataclasses
 from typing import Any, Literal
 
-import numba
-
 from jssm.kernels.cpu import host
 from jssm.kernels.cpu.macros import I64, Ref, Tile, macro
 from jssm.kernels.cpu.simd import load, maximum, shape, store
+from jssm.kernels.cpu.small import inlined
 from jssm.kernels.layouts import LAYOUTS, PANEL, Integers, Layout
 
 BLOCK = 128  # tokens for each task: their inputs stay in cache while the panels pass
@@ -27,7 +26,7 @@ def source(places: Ref, slot: Tile, sharing: Tile) -> Tile:
     return maximum(load(places, slot), 0) // sharing
 
 
-@numba.njit(inline="always")
+@inlined
 def deliver(y: Ref, row: int, column: int, totals: Ref, index: int) -> None:
     """Copy a panel's results for one slot to their row, if they have one. The last panel may be short."""
     if row >= 0 and column + PANEL <= shape(y)[1]:

@@ -14,14 +14,13 @@ import jax
 import jax.numpy as jnp
 
 from jssm.kernels import routing
-from jssm.kernels.cpu import simd
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import PREFETCH
 from jssm.kernels.cpu.macros import Ref, Tile, macro
 from jssm.kernels.cpu.plans import BLOCK, Plan, deliver, share, source, tile_lanes, tile_rows
 from jssm.kernels.cpu.quantized_product import quantized_product
 from jssm.kernels.cpu.rounding import round_tokens
-from jssm.kernels.cpu.simd import ending_in, fma, full, load, prefetch, scratch, shape, store
+from jssm.kernels.cpu.simd import ending_in, fma, full, load, prefetch, scratch, shape, store, to_float32
 from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.layouts import PANEL
 from jssm.kernels.matrix import Matrix
@@ -83,7 +82,6 @@ def _float_rows() -> Task:
 
 def _float_product(dtype: str, rows: int) -> Task:
     lanes = tile_lanes(rows)
-    convert = {"float16": simd.from_float16, "bfloat16": simd.from_bfloat16}.get(dtype, lambda x: x)
     column_bytes = PANEL * jnp.dtype(dtype).itemsize
 
     @macro
@@ -96,7 +94,7 @@ def _float_product(dtype: str, rows: int) -> Task:
         prefetch(weights, (panel, k, 0), PREFETCH, count * column_bytes)
         terms = [
             (
-                convert(load(weights, (panel, k + i, lane), 1, lanes)),
+                to_float32(load(weights, (panel, k + i, lane), 1, lanes), dtype),
                 Tile([load(x, (token, k + i)).rows[0] for token in tokens]),
             )
             for i in range(count)

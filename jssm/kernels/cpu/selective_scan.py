@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jssm.kernels.cpu.chunked_scan import chunked_scan
+from jssm.kernels.cpu.chunked_scan import MAX_SIZE, chunked_scan
 from jssm.kernels.cpu.elementary import exp, silu, softplus
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import LANES, PREFETCH
@@ -32,11 +32,10 @@ from jssm.kernels.selective_scan import STEPWISE
 from jssm.kernels.shapes import pad_to_multiple
 
 CHANNELS = 64  # for each task
-MAX_CHUNKED_SIZE = 512  # the chunked form keeps its state on the stack
 
 
 def selective_scan(weights: Any, state: jax.Array, inputs: Any, *, in_place: bool) -> Any:
-    (a, dt_bias, skip), (x, dt, b, c, gate, length) = weights, inputs
+    (a, dt_bias, skip), (x, dt, b, c, gate, decay, length) = weights, inputs
     (heads, width, size), (steps, groups, _) = state.shape, b.shape
     if state.size == 0 or steps == 0:
         raise UncoveredError
@@ -46,18 +45,20 @@ def selective_scan(weights: Any, state: jax.Array, inputs: Any, *, in_place: boo
 
     # The state goes in as it is: a reshape on either side of the call would make XLA copy it in a loop.
     aliases = {0: 0} if in_place else {}
-    if per_head and steps > STEPWISE and size <= MAX_CHUNKED_SIZE:
+    if per_head and steps > STEPWISE and size <= MAX_SIZE:
         return chunked_scan(weights, state, inputs, aliases)
     x, gates = x.reshape(steps, -1), (x if gate is None else gate).reshape(steps, -1)
-    operands = state, a, dt_bias, skip, x, dt, b, c, gates, length[None]
+    operands = state, a, dt_bias, skip, x, dt, dt if decay is None else decay, b, c, gates, length[None]
     how = Launch(-(-heads * width // CHANNELS), 3 * steps * state.size, [state, x], aliases, streams=True)
-    state, y = launch(_scan, how, *operands, size=size, per_head=per_head, gated=gate is not None)
+    state, y = launch(
+        _scan, how, *operands, size=size, per_head=per_head, gated=gate is not None, given=decay is not None
+    )
     return state, y.reshape(steps, heads, width)
 
 
 def _scan_padded(weights: Any, state: jax.Array, inputs: Any) -> Any:
     """Any other shape: every channel becomes a head, and groups and states are padded to whole vectors."""
-    (a, dt_bias, skip), (x, dt, b, c, gate, length) = weights, inputs
+    (a, dt_bias, skip), (x, dt, b, c, gate, decay, length) = weights, inputs
     (heads, width, size), groups = state.shape, b.shape[1]
 
     def spread(array: jax.Array, axis: int) -> jax.Array:
@@ -77,31 +78,42 @@ def _scan_padded(weights: Any, state: jax.Array, inputs: Any) -> Any:
     a, state, b, c = (pad_to_multiple(each, -1, LANES) for each in (a, state, b, c))
     weights = spread(a, 0), spread(dt_bias[:, None], 0), spread(skip[:, None], 0)
     x, gate = jax.tree.map(lambda each: spread(each, 1)[..., None], (x, gate))
-    inputs = x, spread(dt[..., None], 1), b, c, gate, length
+    if decay is not None:
+        decay = jnp.broadcast_to(decay.reshape(len(x), heads, 1, -1), (len(x), heads, 1, size))
+        decay = spread(pad_to_multiple(decay, -1, LANES), 1)
+    inputs = x, spread(dt[..., None], 1), b, c, gate, decay, length
     state, y = selective_scan(weights, spread(state, 0)[:, None], inputs, in_place=True)
     return gather(state, 0)[..., :size], gather(y, 1)
 
 
-def _scan(size: int, per_head: bool, gated: bool) -> Task:
+def _scan(size: int, per_head: bool, gated: bool, given: bool) -> Task:
     @macro
     def of_heads(ref: Ref, index: Any) -> Tile:
         return full(load(ref, index, 1, 1 if per_head else LANES), 1, LANES)
 
     @macro
-    def exponent(a: Ref, head: Tile, delta: Tile) -> Tile:
+    def exponent(a: Ref, decays: Ref, step: Tile, head: Tile, delta: Tile) -> Tile:
         """As much of the decay as all of a channel's state shares."""
-        return exp(delta * load(a, head)) if per_head else delta
+        if not per_head:
+            return delta
+        return of_heads(decays, (step, head)) if given else exp(delta * load(a, head))
 
     @macro
-    def decay(a: Ref, channel: Tile, n: Tile, shared: Tile) -> Tile:
-        return shared if per_head else exp(shared * load(ending_in(a, size), (channel, n), 1, LANES))
+    def decay(a: Ref, decays: Ref, step: Tile, at: Any, shared: Tile) -> Tile:
+        if per_head:
+            return shared
+        return (
+            load(decays, (step, *at), 1, LANES)
+            if given
+            else exp(shared * load(ending_in(a, size), at, 1, LANES))
+        )
 
     @macro
     def finish(y: Tile, gate: Tile) -> Tile:
         return y * silu(gate) if gated else y
 
     def task(index: int, buffers: Any) -> None:
-        old, a, dt_bias, skip, x, dt, b, c, gate, lengths, new, y = buffers
+        old, a, dt_bias, skip, x, dt, decays, b, c, gate, lengths, new, y = buffers
         old, new = as_rows(old, size), as_rows(new, size)
         (steps, channels), length, first = shape(x), load(lengths, 0), index * CHANNELS
         count = min(CHANNELS, channels - first)
@@ -112,9 +124,10 @@ def _scan(size: int, per_head: bool, gated: bool) -> Task:
             source = old if step == 0 else new
             for i in range(0, count, LANES):
                 head = (first + i) // head_width
-                delta = softplus(of_heads(dt, (step, head)) + of_heads(dt_bias, head))
+                delta = of_heads(dt, (step, head))
+                delta = delta if given else softplus(delta + of_heads(dt_bias, head))
                 store(drives, i, delta * load(x, (step, first + i), 1, LANES))
-                store(shared, i, exponent(a, head, delta))
+                store(shared, i, exponent(a, decays, step, head, delta))
             for vector in range(0, count, LANES):
                 group = (first + vector) // group_width
                 for i in range(vector, vector + LANES):
@@ -126,7 +139,8 @@ def _scan(size: int, per_head: bool, gated: bool) -> Task:
                     )
                     for n in range(0, size, LANES):
                         written = drive * load(b, (step, group, n), 1, LANES)
-                        state = fma(load(source, (channel, n), 1, LANES), decay(a, channel, n, rate), written)
+                        kept = decay(a, decays, step, (channel, n), rate)
+                        state = fma(load(source, (channel, n), 1, LANES), kept, written)
                         store(new, (channel, n), state)
                         prefetch(source, (channel, n), PREFETCH, 1)
                         total = fma(state, load(c, (step, group, n), 1, LANES), total)

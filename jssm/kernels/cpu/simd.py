@@ -65,6 +65,12 @@ def as_rows(ref: Ref, width: int) -> Ref:
 
 
 @macro
+def part(ref: Ref, index: Index, *sizes: Any) -> Ref:
+    """The array of these sizes that starts at `index`."""
+    return Ref(ref.element, ref.pointer(index), sizes)
+
+
+@macro
 def scratch(*sizes: int) -> Ref:
     """Uninitialised float32 memory on the stack."""
     start = cgutils.alloca_once(builder(), F32, math.prod(sizes))
@@ -171,6 +177,10 @@ def from_float16(bits: Tile) -> Tile:
 
 def from_bfloat16(bits: Tile) -> Tile:
     return (zero_extend(bits) << 16).view(F32)
+
+
+def to_float32(x: Tile, dtype: str) -> Tile:
+    return from_float16(x) if dtype == "float16" else from_bfloat16(x) if dtype == "bfloat16" else x
 
 
 @macro

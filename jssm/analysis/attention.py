@@ -1,0 +1,70 @@
+"""A scan, written out as the attention that it amounts to."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float
+
+from jssm.analysis.probe import recurrent_in
+from jssm.analysis.running import run
+from jssm.analysis.sites import Record
+from jssm.kernels.selective_scan import log_decay
+from jssm.machine import require_memory
+from jssm.model import Model, State, state_bytes
+
+
+def hidden_attention(
+    model: Model,
+    state: State | None,
+    tokens: Any,
+    layer: int,
+    row: ArrayLike | None = None,
+    reduce: Callable[[Float[Array, "H T"]], Array] | None = None,
+) -> Array:
+    """M[h, i, j] = sum_n C[i, n] exp(A[h, n] sum(dt[j+1..i, h])) dt[j, h] B[j, n], for j <= i.
+
+    From an empty state, y = M x + D x. Gives (H, T, T), or (H, T) for one `row` i. `reduce` is applied to
+    each row as it is made: to average over heads, say.
+    """
+    if isinstance(row, int) and not -len(tokens) <= row < len(tokens):
+        raise ValueError(f"row {row} is not among the {len(tokens)} tokens")
+    traces = run(model, state, tokens, record=[Record(site, layer) for site in ("dt", "B", "C")]).traces
+    terms = recurrent_in(model.blocks[layer]).a, *(traces[site][layer] for site in ("dt", "B", "C"))
+
+    def one(i: Any) -> Array:
+        return (reduce or jnp.asarray)(_row(*terms, i % len(tokens)))
+
+    if row is not None:
+        return one(row)
+    whole = functools.partial(lax.map, jax.checkpoint(one), jnp.arange(len(tokens)))
+    require_memory(
+        2 * state_bytes(jax.eval_shape(whole)), "this hidden attention", "take one row, or pass reduce="
+    )
+    rows = whole()
+    return jnp.moveaxis(rows, 0, max(rows.ndim - 2, 0))
+
+
+def attention_distance(attention: Float[Array, "*H T T"]) -> Float[Array, "*H T"]:
+    """sum_j |M[i, j]| (i - j) / sum_j |M[i, j]|: how far back each token looks, on average."""
+    weights, positions = jnp.abs(attention), jnp.arange(attention.shape[-1], dtype=attention.dtype)
+    distances = jnp.broadcast_to(positions[:, None] - positions[None], weights.shape)
+    return (weights * distances).sum(axis=-1) / jnp.maximum(
+        weights.sum(axis=-1), jnp.finfo(weights.dtype).tiny
+    )
+
+
+@jax.jit
+def _row(
+    a: Array, dt: Float[Array, "T H"], b: Float[Array, "T G N"], c: Array, i: Array
+) -> Float[Array, "H T"]:
+    dt = jnp.where(jnp.arange(len(dt))[:, None] <= i, dt, 0)
+    # Summed back from i, since a difference of running sums would lose the small terms.
+    after = lax.cumsum(jnp.pad(dt[1:], ((0, 1), (0, 0))), reverse=True)
+    decay, overlap = jnp.exp(log_decay(a, after)), b * c[i][None]
+    if a.ndim == 1:
+        return (dt * decay * jnp.repeat(overlap.sum(axis=2), len(a) // b.shape[1], axis=1)).T
+    return (dt * (decay * jnp.repeat(overlap, len(a) // b.shape[1], axis=1)).sum(axis=2)).T

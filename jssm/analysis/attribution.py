@@ -1,0 +1,83 @@
+"""Which tokens an output is owed to."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.tree_util import Partial
+from jaxtyping import Array, Float
+
+from jssm.analysis.running import embed, run
+from jssm.inference.feeding import checked_tokens
+from jssm.kernels.shapes import require_shape
+from jssm.model import Model, State, first_array
+
+Metric = Any
+"""A function from the last logits to a number, or a token id, which stands for its log-probability."""
+
+
+def as_function(model: Model, metric: Metric) -> Callable[[Array], Array]:
+    if callable(metric):
+        return metric if isinstance(metric, Partial) else Partial(metric)
+    return Partial(_log_probability, checked_tokens(model, metric, ndim=0))
+
+
+def _log_probability(token: Array, logits: Float[Array, " V"]) -> Array:
+    return jax.nn.log_softmax(logits)[token]
+
+
+def gradient_times_input(
+    model: Model, state: State | None, tokens: Any, metric: Metric
+) -> Float[Array, " T"]:
+    """e[t] . d metric / d e[t] for each token's embedding: the effect of scaling it, to first order."""
+    embeddings = _embed(model, state, tokens)
+    return (embeddings * _gradient(model, state, embeddings, as_function(model, metric))).sum(axis=1)
+
+
+def integrated_gradients(
+    model: Model,
+    state: State | None,
+    tokens: Any,
+    metric: Metric,
+    baseline: Array | None = None,
+    steps: int = 32,
+) -> Float[Array, " T"]:
+    """(e[t] - baseline[t]) . the mean gradient on the line between them. They sum to the metric's change.
+
+    `baseline` is embeddings (T, d). By default each is the text's mean: at zero, the first norm would jump.
+    The mean is a Gauss-Legendre sum of `steps` gradients.
+    """
+    embeddings = _embed(model, state, tokens)
+    baseline = mean_baseline(embeddings) if baseline is None else jnp.asarray(baseline, embeddings.dtype)
+    require_shape("the baseline", baseline, embeddings.shape)
+    nodes = jnp.asarray(np.polynomial.legendre.leggauss(steps), embeddings.dtype).T
+    return _integrate(model, state, embeddings - baseline, baseline, as_function(model, metric), nodes)
+
+
+def mean_baseline(embeddings: Float[Array, "T d"]) -> Float[Array, "T d"]:
+    return jnp.broadcast_to(embeddings.mean(axis=0), embeddings.shape)
+
+
+def _embed(model: Model, state: State | None, tokens: Any) -> Array:
+    return embed(model, tokens, jnp.float32 if state is None else first_array(state).dtype)
+
+
+@jax.jit
+def _gradient(model: Model, state: State | None, embeddings: Array, metric: Partial) -> Array:
+    return jax.grad(lambda embeddings: metric(run(model, state, embeddings).logits))(embeddings)
+
+
+@jax.jit
+def _integrate(
+    model: Model, state: State | None, line: Array, start: Array, metric: Partial, nodes: Array
+) -> Array:
+    def term(node: Array) -> Array:
+        place, weight = node
+        return (
+            weight / 2 * (line * _gradient(model, state, start + (place + 1) / 2 * line, metric)).sum(axis=1)
+        )
+
+    return lax.map(term, nodes).sum(axis=0)

@@ -1,0 +1,185 @@
+"""How a small change to the recurrent state grows or fades. Attention caches are not perturbed."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jssm.analysis.algebra import recurrent_parts, with_recurrent
+from jssm.analysis.running import embed, run
+from jssm.analysis.sites import Layers, Record
+from jssm.inference.feeding import checked_input
+from jssm.layers.base import RecurrentState
+from jssm.model import Model, State, first_array, init_state
+from jssm.pytree import pytree, static
+
+Vector = Float[Array, " size"]
+
+
+@pytree
+class Jacobian:
+    """J = d (state after the tokens) / d (state before), over some layers' recurrent states as one vector."""
+
+    model: Model
+    state: State
+    tokens: Int[Array, " T"]
+    layers: tuple[int, ...] = static()
+
+    @property
+    def size(self) -> int:
+        return sum(leaf.size for leaf in jax.tree.leaves(_parts(self.state, self.layers)))
+
+    def unravel(self, vector: Vector) -> dict[int, RecurrentState]:
+        return ravel_pytree(_parts(self.state, self.layers))[1](vector)
+
+    @jax.jit
+    def __matmul__(self, vector: Vector) -> Vector:
+        return jax.jvp(self._advance, (_vector(self.state, self.layers),), (vector,))[1]
+
+    @jax.jit
+    def transposed(self, vector: Vector) -> Vector:
+        """J' v."""
+        return jax.vjp(self._advance, _vector(self.state, self.layers))[1](vector)[0]
+
+    @functools.partial(jax.jit, static_argnames=("count", "iterations"))
+    def singular_values(
+        self, key: PRNGKeyArray, count: int = 4, iterations: int = 20
+    ) -> Float[Array, " count"]:
+        """The largest, by subspace iteration on J'J."""
+        forward, back = jax.vmap(self.__matmul__), jax.vmap(self.transposed)
+        start = _random_basis(key, count, _vector(self.state, self.layers))
+        basis = lax.fori_loop(0, iterations, lambda _, basis: _qr(back(_qr(forward(basis))[0]))[0], start)
+        return jnp.linalg.svd(_qr(forward(basis))[1], compute_uv=False)
+
+    def _advance(self, vector: Vector) -> Vector:
+        start = with_recurrent(self.state, self.unravel(vector))
+        return _vector(run(self.model, start, self.tokens).state, self.layers)
+
+
+def jacobian(model: Model, state: State | None, tokens: Any, layers: Layers = None) -> Jacobian:
+    """As an operator that never forms the matrix."""
+    state = tuple(init_state(model, capacity=len(tokens)) if state is None else state)
+    known, chosen = recurrent_parts(state), Record("state", layers).layers
+    if missing := [layer for layer in chosen or () if layer not in known]:
+        raise ValueError(f"layer {missing[0]} has no recurrent state: choose from {list(known)}")
+    return Jacobian(model, state, checked_input(model, state, tokens, None, ndim=1), chosen or tuple(known))
+
+
+def lyapunov_exponents(
+    model: Model,
+    state: State | None,
+    tokens: Any,
+    key: PRNGKeyArray,
+    count: int = 4,
+    layers: Layers = None,
+    warmup: int = 0,
+) -> Float[Array, " count"]:
+    """The largest rates, per token, at which changes grow with the tokens fixed: mean(log |diag R|).
+
+    R is from a QR of the directions after each token past `warmup`. For one layer the rates tend to
+    A mean(dt), each repeated for all elements that share it.
+    """
+    operator = jacobian(model, state, tokens, layers)
+    return _exponents(
+        _feed_token, model, operator.state, jnp.zeros(0), operator.tokens, key, count, operator.layers, warmup
+    )
+
+
+def closed_loop_exponents(
+    model: Model,
+    state: State,
+    token: Any,
+    steps: int,
+    key: PRNGKeyArray,
+    count: int = 4,
+    temperature: float = 1.0,
+    warmup: int = 0,
+) -> Float[Array, " count"]:
+    """The same while the model reads its own output, from `token` on. A positive rate means chaos.
+
+    To have a derivative, the next input is the mean embedding under softmax(logits / temperature).
+    """
+    operator, dtype = jacobian(model, state, [token] * steps), first_array(state).dtype
+    table = embed(model, jnp.arange(model.vocabulary_size), dtype)
+    temperatures = jnp.full(steps, temperature, dtype)
+    return _exponents(
+        _feed_back,
+        (model, table),
+        operator.state,
+        table[token],
+        temperatures,
+        key,
+        count,
+        operator.layers,
+        warmup,
+    )
+
+
+def _feed_token(model: Model, state: State, nothing: Array, token: Array) -> tuple[State, Array]:
+    return run(model, state, token[None]).state, nothing
+
+
+def _feed_back(
+    weights: tuple[Model, Array], state: State, embedding: Array, temperature: Array
+) -> tuple[State, Array]:
+    model, table = weights
+    result = run(model, state, embedding[None])
+    return result.state, jnp.matmul(jax.nn.softmax(result.logits / temperature), table, precision="highest")
+
+
+@functools.partial(jax.jit, static_argnames=("feed", "count", "layers", "warmup"))
+def _exponents(
+    feed: Callable[..., tuple[State, Array]],
+    weights: Any,
+    state: State,
+    loop: Array,
+    inputs: Array,
+    key: PRNGKeyArray,
+    count: int,
+    layers: tuple[int, ...],
+    warmup: int,
+) -> Array:
+    """`loop` is whatever else passes from one step to the next."""
+    if not 0 <= warmup < len(inputs):
+        raise ValueError(f"warmup must be less than the {len(inputs)} steps, not {warmup}")
+
+    def step(carry: tuple[State, Array, Array], given: Array) -> tuple[Any, Array]:
+        state, loop, basis = carry
+        point, unravel = ravel_pytree((_parts(state, layers), loop))
+
+        def advance(vector: Vector) -> tuple[Vector, Any]:
+            parts, loop = unravel(vector)
+            after = feed(weights, with_recurrent(state, parts), loop, given)
+            return ravel_pytree((_parts(after[0], layers), after[1]))[0], after
+
+        push = functools.partial(jax.jvp, advance, (point,), has_aux=True)
+        _, moved, after = jax.vmap(lambda direction: push((direction,)), out_axes=(None, 0, None))(basis)
+        basis, growth = _qr(moved)
+        return (*after, basis), jnp.log(jnp.abs(jnp.diag(growth)))
+
+    start = _random_basis(key, count, ravel_pytree((_parts(state, layers), loop))[0])
+    return jnp.sort(lax.scan(step, (state, loop, start), inputs)[1][warmup:].mean(axis=0), descending=True)
+
+
+def _parts(state: State, layers: tuple[int, ...]) -> dict[int, RecurrentState]:
+    return {layer: part for layer, part in recurrent_parts(state).items() if layer in layers}
+
+
+def _vector(state: State, layers: tuple[int, ...]) -> Vector:
+    return ravel_pytree(_parts(state, layers))[0]
+
+
+def _random_basis(key: PRNGKeyArray, count: int, like: Vector) -> Float[Array, "count size"]:
+    if not 1 <= count <= like.size:
+        raise ValueError(f"count must be from 1 to the state's {like.size} numbers, not {count}")
+    return _qr(jax.random.normal(key, (count, like.size), like.dtype))[0]
+
+
+def _qr(rows: Float[Array, "count size"]) -> tuple[Float[Array, "count size"], Float[Array, "count count"]]:
+    q, r = jnp.linalg.qr(rows.T)
+    return q.T, r

@@ -1,0 +1,1 @@
+"""One page about one text: `measurements` are drawn as `figures` and laid out by `page`."""

@@ -1,0 +1,55 @@
+"""Learning a state to start from."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jssm.analysis.algebra import scans_of, with_scans
+from jssm.inference.feeding import checked_input, forward
+from jssm.kernels.shapes import zero_padding
+from jssm.model import Model, State, init_state
+
+
+def tune_state(
+    model: Model, state: State | None, texts: Sequence[Any], optimizer: Any, steps: int = 100
+) -> tuple[State, Float[np.ndarray, " steps"]]:
+    """Minimise mean(-log p(token | S, earlier tokens)) over the scans' starting state S alone.
+
+    `texts` are lists of token ids, all used in each step. `optimizer` is from optax. Also gives the losses.
+    """
+    if not len(texts) or min(map(len, texts)) < 2:
+        raise ValueError("there must be at least one text, and each needs at least two tokens")
+    longest = max(map(len, texts))
+    state = tuple(init_state(model, capacity=longest) if state is None else state)
+    rows = np.stack(
+        [np.pad(checked_input(model, state, text, None, 1), (0, longest - len(text))) for text in texts]
+    )
+    counts, scans, losses = np.array([len(text) - 1 for text in texts], np.int32), scans_of(state), []
+    moments = optimizer.init(scans)
+    for _ in range(steps):
+        loss, scans, moments = _step(optimizer, model, state, scans, moments, rows, counts)
+        losses.append(float(loss))
+    return with_scans(state, scans), np.array(losses)
+
+
+@functools.partial(jax.jit, static_argnames="optimizer")
+def _step(
+    optimizer: Any, model: Model, state: State, scans: Any, moments: Any, rows: Array, counts: Array
+) -> Any:
+    def loss(scans: Any, tokens: Array, count: Array) -> Array:
+        _, logits = forward(model, with_scans(state, scans), tokens[:-1], count)
+        logprobs = jax.nn.log_softmax(logits)[jnp.arange(len(logits)), tokens[1:]]
+        return -zero_padding(logprobs, count).sum() / counts.sum().astype(logits.dtype)
+
+    def add_text(totals: Any, text: tuple[Array, Array]) -> tuple[Any, None]:
+        return jax.tree.map(jnp.add, totals, jax.value_and_grad(loss)(scans, *text)), None
+
+    zeros = jnp.zeros((), scans[min(scans)].dtype), jax.tree.map(jnp.zeros_like, scans)
+    (total, gradient), _ = jax.lax.scan(add_text, zeros, (rows, counts))  # so that memory is that of one text
+    updates, moments = optimizer.update(gradient, moments, scans)
+    return total, jax.tree.map(jnp.add, scans, updates), moments

@@ -1,0 +1,84 @@
+"""Time gradients and tracing, for docs/performance.md.
+
+    python scripts/benchmark_analysis.py state trace
+    python scripts/benchmark_analysis.py inputs --transformers-python other-venv/bin/python
+
+transformers needs an environment of its own, with torch, since it takes an older `tokenizers` than jssm.
+"""
+
+import json
+import resource
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import jax
+import numpy as np
+
+import jssm
+from jssm import analysis
+from jssm.benchmark.compare import in_turn, random_file, thread_count, timed
+from jssm.formats.configs import configs
+
+
+def load(shape: str) -> jssm.Model:
+    return jssm.load(random_file(configs()[shape], "Q8_0"))
+
+
+def logit(state, model, tokens):
+    return jssm.prefill(model, state, tokens)[1][5]
+
+
+def state_gradient(rounds: int) -> str:
+    model = load("mamba2-130m")
+    operands = jssm.init_state(model), model, np.arange(4096) % 256
+    programs = {"forward": jax.jit(logit), "gradient": jax.jit(jax.grad(logit))}
+    seconds = in_turn({name: timed(program, *operands) for name, program in programs.items()}, rounds)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    return (
+        f"{seconds['gradient']:.2f} s, {seconds['gradient'] / seconds['forward']:.2f}x the forward, {peak} MB"
+    )
+
+
+def trace(shape: str, rounds: int) -> str:
+    model = load(shape)
+    operands = model, jssm.init_state(model), np.arange(1024) % 256
+    sides = {"plain": timed(jssm.prefill, *operands), "traced": timed(analysis.run, *operands, record="dt")}
+    seconds = in_turn(sides, rounds)
+    return f"{seconds['traced'] / seconds['plain']:.2f}x a plain prefill"
+
+
+def input_gradient(shape: str, python: str, rounds: int) -> str:
+    config, script = configs()[shape], Path(__file__).with_name("peer_transformers.py")
+    described = json.dumps([config.architecture, config.vocabulary_size, config.keys, thread_count()])
+    with subprocess.Popen([python, script, described], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as peer:
+
+        def theirs() -> Iterator[float]:
+            while True:
+                peer.stdin.write(b"\n")
+                peer.stdin.flush()
+                yield float(peer.stdout.readline())
+
+        ours = timed(analysis.gradient_times_input, load(shape), None, np.arange(256), 5)
+        seconds = in_turn({"ours": ours, "peer": theirs()}, rounds)
+    speeds = " / ".join(f"{256 / each:.0f}" for each in seconds.values())
+    return f"{seconds['peer'] / seconds['ours']:.1f}x transformers, {speeds} tokens/s"
+
+
+@click.command(help=__doc__)
+@click.argument("suites", type=click.Choice(["state", "trace", "inputs"]), nargs=-1, required=True)
+@click.option("--transformers-python", default="python", show_default=True)
+@click.option("--rounds", default=3, show_default=True)
+def main(suites: tuple[str, ...], transformers_python: str, rounds: int) -> None:
+    if "state" in suites:
+        print("state, mamba2-130m:", state_gradient(rounds), flush=True)
+    for shape in ("mamba2-130m", "mamba-130m"):
+        if "trace" in suites:
+            print(f"trace, {shape}:", trace(shape, rounds), flush=True)
+        if "inputs" in suites:
+            print(f"inputs, {shape}:", input_gradient(shape, transformers_python, rounds), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""The tuned backward passes, against the derivatives of the definitions."""
+
+import jax
+import numpy as np
+import pytest
+
+from jssm import kernels
+from tests.files import random_matrix
+from tests.oracle import assert_close
+
+RANDOM = np.random.default_rng(0)
+
+
+def draw(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def assert_tuned_pullback_agrees(function, *primals):
+    cotangents = jax.tree.map(lambda x: draw(*x.shape), jax.eval_shape(function, *primals))
+    pull = jax.jit(lambda primals, cotangents: jax.vjp(function, *primals)[1](cotangents))
+    assert (
+        "_back" in (text := pull.lower(primals, cotangents).as_text(debug_info=True)) or "_transposed" in text
+    )
+    with kernels.plain():
+        exact = pull(primals, cotangents)
+    assert_close(pull(primals, cotangents), exact)
+
+
+@pytest.mark.parametrize(
+    ("tensor_type", "tokens"), [("BF16", 1), ("Q8_0", 300), ("Q4_K", 3), ("Q6_K", 9), ("IQ4_XS", 9)]
+)
+def test_product(tensor_type, tokens):
+    matrix, _ = random_matrix(tensor_type, 170, 512)
+    assert_tuned_pullback_agrees(lambda x: matrix @ x, draw(tokens, 512))
+
+
+def test_norm():
+    weight = draw(3, 48)
+    assert_tuned_pullback_agrees(lambda x: kernels.rms_norm(weight, x, 1e-5), draw(7, 3, 48))
+
+
+def test_ragged_convolutions():
+    taps, bias, lengths = draw(272, 4), draw(272), np.array([0, 1, 5, 9])
+    conv = jax.vmap(lambda state, xs, length: kernels.conv(taps, state, xs, length, bias=bias, silu=True))
+    assert_tuned_pullback_agrees(lambda state, xs: conv(state, xs, lengths), draw(4, 3, 272), draw(4, 9, 272))
+
+
+@pytest.mark.parametrize(
+    ("a", "width", "size"),
+    [
+        (-np.abs(draw(6)), 16, 16),
+        (np.float32([-1e-4, -1, -300, -1e4]), 64, 32),
+        (-np.exp(3 * draw(96, 16)), 1, 16),
+    ],
+    ids=["per head", "extreme decay", "per element"],
+)
+def test_ragged_scans(a, width, size):
+    heads, lengths = len(a), np.array([0, 1, 16, 37])
+    terms, groups = {"dt_bias": draw(heads), "skip": draw(heads)}, 2 if a.ndim == 1 else 1
+    scan = jax.vmap(
+        lambda state, inputs, gate, length: kernels.scan(a, state, inputs, length, gate=gate, **terms)
+    )
+    inputs = (
+        draw(4, 37, heads, width),
+        draw(4, 37, heads) - 2,
+        draw(4, 37, groups, size),
+        draw(4, 37, groups, size),
+    )
+    primals = draw(4, heads, width, size), inputs, draw(4, 37, heads, width)
+    assert_tuned_pullback_agrees(lambda *primals: scan(*primals, lengths), *primals)
