@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from jssm.inference.requests import Request
     from jssm.inference.sampling import Sampling, sample
     from jssm.layers.linear import Adapter
-    from jssm.model import Model, init_state
+    from jssm.model import Model
     from jssm.pytree import combine, partition
+    from jssm.states import init_state
     from jssm.text import load_tokenizer
 
 __all__ = [
@@ -57,7 +58,8 @@ _HOMES = {
     "inference.engine": ("Engine",),
     "inference.feeding": ("forward", "prefill", "step"),
     "inference.sampling": ("Sampling", "sample"),
-    "model": ("Model", "init_state"),
+    "model": ("Model",),
+    "states": ("init_state",),
     "text": ("load_tokenizer",),
 }
 

@@ -1,9 +1,12 @@
 """What this process may use."""
 
 from pathlib import Path
+from typing import Any
 
 import jax
+import numpy as np
 import psutil
+from jax.experimental import multihost_utils
 
 CGROUP = Path("/sys/fs/cgroup")
 
@@ -23,3 +26,24 @@ def require_memory(size: int, what: str, advice: str) -> None:
         raise ValueError(
             f"{what} would take {size / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free: {advice}"
         )
+
+
+def to_host(tree: Any) -> Any:
+    """As NumPy arrays. With several processes, all must call this."""
+
+    def fetch(x: Any) -> np.ndarray:
+        remote = isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
+        return multihost_utils.process_allgather(x, tiled=True) if remote else np.asarray(x)
+
+    return jax.tree.map(fetch, tree)
+
+
+def agreed(value: Any) -> Any:
+    """The first process's number, so that all take the same decisions."""
+    if jax.process_count() == 1:
+        return value
+    return type(value)(
+        multihost_utils.broadcast_one_to_all(np.array([value], np.float64).view(np.uint32)).view(np.float64)[
+            0
+        ]
+    )

@@ -2,20 +2,24 @@
 
 import dataclasses
 import functools
-from typing import Any, TypeGuard
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jssm.kernels import Cache
+from jssm import sharding
 from jssm.kernels.shapes import zero_padding
 from jssm.layers.base import Length, Mixer, Norm, Stream
 from jssm.layers.linear import Linear
 from jssm.pytree import pytree, static
 
 State = tuple[Any, ...]
-"""One entry for each block: a `RecurrentState`, a `Cache`, a pair of them, or None."""
+"""One entry for each block: a `RecurrentState`, a `Cache`, a pair of them, or None.
+
+A `Repeat` has one entry for all its blocks.
+"""
 
 
 @pytree
@@ -26,26 +30,89 @@ class Block:
     mixer: Mixer
     post_norm: Norm | None = None
     scale: float = static(default=1.0)
+    mesh: Any = static(default=None)
 
     @jax.jit  # so that like blocks are traced and lowered once
     @functools.partial(jax.checkpoint, prevent_cse=False)  # a backward pass keeps only its inputs
     def __call__(self, state: Any, h: Stream, length: Length) -> tuple[Any, Stream]:
         with jax.named_scope(type(self.mixer).__name__):
-            state, y = self.mixer(state, self.norm(h), length)
-            return state, self.add(h, y)
+            mixer = sharding.pinned(self.mesh, self.mixer)
+            state, y = mixer(self._laid_out(state), self.norm(h), length)
+            return self._laid_out(state), sharding.constrain(self.mesh, self.add(h, y))
+
+    def _laid_out(self, state: Any) -> Any:
+        return sharding.constrain(self.mesh, state, self.state_axes(state)) if self.mesh else state
+
+    def empty_state(self, capacity: int | None, dtype: Any) -> Any:
+        return self.mixer.init_state(capacity, dtype)
+
+    def state_axes(self, state: Any) -> Any:
+        return sharding.state_axes(self.mixer, state)
 
     def add(self, h: Stream, y: Stream) -> Stream:
         return h + self.scale * (self.post_norm(y) if self.post_norm else y)
 
 
 @pytree
+class Stacked:
+    """What each place in a repeated pattern holds, with a leading axis over the repeats."""
+
+    pattern: tuple[Any, ...]
+    count: int = static()
+
+    def at(self, index: Any) -> tuple[Any, ...]:
+        return jax.tree.map(lambda x: x[index], self.pattern)
+
+
+@pytree
+class Repeat(Stacked):
+    """Like blocks as one loop, so that compiling takes no longer for a deep model."""
+
+    def empty_state(self, capacity: int | None, dtype: Any) -> Stacked:
+        empty = jax.vmap(lambda pattern: tuple(block.empty_state(capacity, dtype) for block in pattern))
+        return Stacked(empty(self.pattern), self.count)
+
+    def state_axes(self, state: Stacked) -> Stacked:
+        return Stacked(tuple(map(Block.state_axes, self.pattern, state.pattern)), self.count)
+
+    def __call__(self, state: Stacked, h: Stream, length: Length) -> tuple[Stacked, Stream]:
+        def advance(carry: tuple[Stacked, Stream], layer: Any) -> tuple[tuple[Stacked, Stream], None]:
+            (state, h), (index, pattern) = carry, layer
+            new, h = _in_turn(pattern, state.at(index), h, length)
+            put = lambda x, y: jax.lax.dynamic_update_index_in_dim(x, y, index, 0)  # noqa: E731
+            # Carried, not scanned over, so that a donated state is updated in place.
+            return (jax.tree.map(put, state, Stacked(new, self.count)), h), None
+
+        return jax.lax.scan(advance, (state, h), (jnp.arange(self.count), self.pattern))[0]
+
+
+def _in_turn(blocks: Iterable[Any], state: State, h: Stream, length: Length) -> tuple[State, Stream]:
+    new_state = []
+    for block, block_state in zip(blocks, state, strict=True):
+        block_state, h = block(block_state, h, length)
+        new_state.append(block_state)
+    return tuple(new_state), h
+
+
+def unstacked(entries: Iterable[Any]) -> Iterator[Any]:
+    """A model's blocks or a state's entries, one for each block."""
+    for entry in entries:
+        if isinstance(entry, Stacked):
+            yield from (each for index in range(entry.count) for each in entry.at(index))
+        else:
+            yield entry
+
+
+@pytree
 class Model:
     embedding: Linear  # (V, d)
-    blocks: tuple[Block, ...]
+    blocks: tuple[Block | Repeat, ...]
     norm: Norm
     head: Linear | None  # (V, d); None if it is the embedding
     embedding_scale: float = static(default=1.0)
     logit_divisor: float = static(default=1.0)
+    chunk: int = static(default=256)  # tokens that pass through the stack together, which bounds memory
+    mesh: Any = static(default=None)
     origin: Any = static(default=None)  # what `save` needs beyond the weights
 
     @property
@@ -53,7 +120,14 @@ class Model:
         return self.embedding.shape[0]
 
     def empty_state(self, capacity: int | None, dtype: Any) -> State:
-        return tuple(block.mixer.init_state(capacity, dtype) for block in self.blocks)
+        return tuple(block.empty_state(capacity, dtype) for block in self.blocks)
+
+    def sharded(self, state: State, batched: bool = False) -> State:
+        """A state laid out on the model's mesh, if it has one."""
+        if self.mesh is None:
+            return state
+        axes = tuple(block.state_axes(each) for block, each in zip(self.blocks, state, strict=False))
+        return *sharding.constrain(self.mesh, state[: len(axes)], axes, batched), *state[len(axes) :]
 
     def embed(self, tokens: Int[Array, " T"], length: Length, dtype: Any) -> Stream:
         """An id outside the vocabulary gives NaN. Padding may hold anything."""
@@ -63,78 +137,9 @@ class Model:
         return jnp.where(known[:, None], rows, jnp.nan)
 
     def mix(self, state: State, h: Stream, length: Length) -> tuple[State, Stream]:
-        new_state = []
-        for block, block_state in zip(self.blocks, state, strict=True):
-            block_state, h = block(block_state, h, length)
-            new_state.append(block_state)
-        return tuple(new_state), h
+        state, h = _in_turn(self.blocks, state, sharding.constrain(self.mesh, h), length)
+        return self.sharded(state), h
 
     def logits(self, h: Float[Array, "*T d"]) -> Float[Array, "*T V"]:
         head = self.head or dataclasses.replace(self.embedding, adapters=())
         return head @ (self.norm(h) / self.logit_divisor)
-
-
-def init_state(
-    model: Model, batch: int | None = None, capacity: int | None = None, dtype: Any = jnp.float32
-) -> State:
-    """The state before any token, with a leading `batch` axis if asked, for `jax.vmap`.
-
-    `capacity` is how many tokens the attention caches take: 4,096 by default. A cache as large as the
-    model's sliding window, which is then the default, takes any number. `dtype` sets the precision of all
-    arithmetic on this state: float32, or float64 with `jax_enable_x64`.
-    """
-    for name, size in (("batch", batch), ("capacity", capacity)):
-        if size is not None and size < 1:
-            raise ValueError(f"{name} must be at least 1, not {size}")
-    if jnp.dtype(dtype) not in (jnp.float32, jax.dtypes.canonicalize_dtype(jnp.float64)):
-        raise ValueError(f"the state must be float32, or float64 with jax_enable_x64, not {jnp.dtype(dtype)}")
-
-    one = functools.partial(model.empty_state, capacity, dtype)
-    return one() if batch is None else jax.vmap(one, axis_size=batch)()
-
-
-def abstract_state(model: Model, batch: int | None, capacity: int | None, dtype: Any = jnp.float32) -> State:
-    """The shapes of `init_state`."""
-    return _abstract_init.eval_shape(model, batch, capacity, jnp.dtype(dtype))
-
-
-_abstract_init = jax.jit(init_state, static_argnums=(1, 2, 3))
-
-
-def check_state(model: Model, state: State, batch: int | None = None, dtype: Any = None) -> None:
-    capacity = next((cache.keys.shape[-2] for cache in caches_of(state)), None)
-    expected = abstract_state(model, batch, capacity, dtype or first_array(state).dtype)
-    if jax.tree.structure(tuple(state)) != jax.tree.structure(expected):  # type: ignore[operator]
-        raise ValueError("this state was not made for this model: their layers differ")
-    for (path, found), needed in zip(
-        jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True
-    ):
-        if (found.shape, found.dtype) != (needed.shape, needed.dtype):
-            hint = ": batch with jax.vmap" if found.shape[1:] == needed.shape else ""
-            raise ValueError(
-                f"state{jax.tree_util.keystr(path)} is {found.dtype}{list(found.shape)}, "
-                f"but this model needs {needed.dtype}{list(needed.shape)}{hint}"
-            )
-
-
-def is_cache(node: Any) -> TypeGuard[Cache]:
-    return isinstance(node, Cache)
-
-
-def caches_of(state: State) -> list[Cache]:
-    return list(filter(is_cache, jax.tree.leaves(state, is_cache)))
-
-
-def first_array(state: State) -> Array:
-    return next(leaf for each in state for leaf in jax.tree.leaves(each))
-
-
-def state_bytes(state: Any) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-
-
-def resized(state: State, like: State) -> State:
-    """With the capacity of `like`, which must have room for its tokens."""
-    return jax.tree.map(
-        lambda old, new: old.resized(new) if is_cache(old) else old, state, like, is_leaf=is_cache
-    )

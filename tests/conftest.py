@@ -12,7 +12,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 @pytest.fixture(params=["tuned", "plain"])
 def form(request):
-    with jssm.kernels.plain(request.param == "plain"):
+    with jssm.kernels.forms(request.param):
         yield request.param
 
 

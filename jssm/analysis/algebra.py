@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike
 
 from jssm.layers.base import RecurrentState
-from jssm.model import State
+from jssm.model import State, unstacked
+from jssm.states import formed_like, is_recurrent_state
 
 
 def index(states: State, rows: Any) -> State:
@@ -50,20 +51,23 @@ def join(first: State, second: State, retention: Mapping[int, Array]) -> State:
     )
 
 
-def _is_recurrent(node: Any) -> bool:
-    return isinstance(node, RecurrentState)
-
-
 def recurrent_parts(state: State) -> dict[int, RecurrentState]:
-    nodes = ((i, node) for i, each in enumerate(state) for node in jax.tree.leaves(each, _is_recurrent))
-    return {i: node for i, node in nodes if _is_recurrent(node)}
+    nodes = (
+        (i, node)
+        for i, each in enumerate(unstacked(state))
+        for node in jax.tree.leaves(each, is_recurrent_state)
+    )
+    return {i: node for i, node in nodes if is_recurrent_state(node)}
 
 
 def with_recurrent(state: State, parts: Mapping[int, RecurrentState]) -> State:
     def put(layer: int) -> Callable[[Any], Any]:
-        return lambda node: parts.get(layer, node) if _is_recurrent(node) else node
+        return lambda node: parts.get(layer, node) if is_recurrent_state(node) else node
 
-    return tuple(jax.tree.map(put(i), each, is_leaf=_is_recurrent) for i, each in enumerate(state))
+    return formed_like(
+        (jax.tree.map(put(i), each, is_leaf=is_recurrent_state) for i, each in enumerate(unstacked(state))),
+        state,
+    )
 
 
 def scans_of(state: State) -> dict[int, Array]:

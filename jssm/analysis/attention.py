@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from jssm.analysis.probe import recurrent_in
-from jssm.analysis.running import run
+from jssm.analysis.running import rates, run
 from jssm.analysis.sites import Record
 from jssm.kernels.selective_scan import log_decay
 from jssm.machine import require_memory
-from jssm.model import Model, State, state_bytes
+from jssm.model import Model, State
+from jssm.states import bytes_of
 
 
 def hidden_attention(
@@ -33,7 +33,7 @@ def hidden_attention(
     if isinstance(row, int) and not -len(tokens) <= row < len(tokens):
         raise ValueError(f"row {row} is not among the {len(tokens)} tokens")
     traces = run(model, state, tokens, record=[Record(site, layer) for site in ("dt", "B", "C")]).traces
-    terms = recurrent_in(model.blocks[layer]).a, *(traces[site][layer] for site in ("dt", "B", "C"))
+    terms = rates(model)[layer], *(traces[site][layer] for site in ("dt", "B", "C"))
 
     def one(i: Any) -> Array:
         return (reduce or jnp.asarray)(_row(*terms, i % len(tokens)))
@@ -42,7 +42,7 @@ def hidden_attention(
         return one(row)
     whole = functools.partial(lax.map, jax.checkpoint(one), jnp.arange(len(tokens)))
     require_memory(
-        2 * state_bytes(jax.eval_shape(whole)), "this hidden attention", "take one row, or pass reduce="
+        2 * bytes_of(jax.eval_shape(whole)), "this hidden attention", "take one row, or pass reduce="
     )
     rows = whole()
     return jnp.moveaxis(rows, 0, max(rows.ndim - 2, 0))

@@ -13,7 +13,8 @@ from jaxtyping import Array, Float
 from jssm.analysis.running import embed, run
 from jssm.inference.feeding import checked_tokens
 from jssm.kernels.shapes import require_shape
-from jssm.model import Model, State, first_array
+from jssm.model import Model, State
+from jssm.states import first_array
 
 Metric = Any
 """A function from the last logits to a number, or a token id, which stands for its log-probability."""

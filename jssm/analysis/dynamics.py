@@ -15,8 +15,9 @@ from jssm.analysis.running import embed, run
 from jssm.analysis.sites import Layers, Record
 from jssm.inference.feeding import checked_input
 from jssm.layers.base import RecurrentState
-from jssm.model import Model, State, first_array, init_state
+from jssm.model import Model, State
 from jssm.pytree import pytree, static
+from jssm.states import first_array, init_state
 
 Vector = Float[Array, " size"]
 

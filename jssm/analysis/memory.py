@@ -6,8 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jssm.analysis.probe import recurrent_in
-from jssm.analysis.running import run
+from jssm.analysis.running import rates, run
 from jssm.analysis.sites import Layers, Record
 from jssm.kernels.selective_scan import log_decay
 from jssm.model import Model, State
@@ -36,7 +35,6 @@ def _head_norms(state: Float[Array, "H P N"]) -> Float[Array, " H"]:
 
 
 def _log_retention(model: Model, state: State | None, tokens: Any, layers: Layers) -> dict[int, Array]:
+    a = rates(model)
     steps = run(model, state, tokens, record=Record("dt", layers)).traces["dt"]
-    return {
-        layer: log_decay(recurrent_in(model.blocks[layer]).a, dt.sum(axis=0)) for layer, dt in steps.items()
-    }
+    return {layer: log_decay(a[layer], dt.sum(axis=0)) for layer, dt in steps.items()}

@@ -13,8 +13,10 @@ from jaxtyping import Array, Float
 from jssm.analysis.attribution import Metric, as_function
 from jssm.analysis.running import run
 from jssm.analysis.sites import Edit, Layers, Record
-from jssm.inference.feeding import CHUNK, checked_tokens
+from jssm.inference.feeding import checked_tokens
 from jssm.model import Model, State
+
+TOKENS_AT_ONCE = 256
 
 Effects = dict[int, Float[Array, " T"]]
 
@@ -91,7 +93,7 @@ def _exactly(measure: Callable[[Array], Array], zeros: Array) -> Array:
     def patched(place: Array) -> Array:
         return measure(jax.nn.one_hot(place, zeros.size, dtype=zeros.dtype).reshape(zeros.shape))
 
-    at_once = min(max(CHUNK // zeros.shape[1], 1), 8)
+    at_once = min(max(TOKENS_AT_ONCE // zeros.shape[1], 1), 8)
     places = jnp.arange(zeros.size + at_once - zeros.size % at_once)  # the last patches nothing
     results = lax.map(patched, places, batch_size=at_once)
     return (results[: zeros.size] - results[-1]).reshape(zeros.shape)

@@ -13,12 +13,8 @@ from jssm.analysis.sites import Editing, Recording, apply_edits, reduced
 from jssm.kernels import scan
 from jssm.kernels.selective_scan import discretize
 from jssm.kernels.shapes import zero_padding
-from jssm.layers.base import Length, Recurrent, Stream
+from jssm.layers.base import Length, Stream, is_recurrent
 from jssm.model import Block
-
-
-def is_recurrent(node: Any) -> bool:
-    return isinstance(node, Recurrent)
 
 
 def recurrent_in(block: Block) -> Any:

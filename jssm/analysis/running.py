@@ -16,8 +16,9 @@ from jssm.inference import feeding
 from jssm.kernels.shapes import require_shape, valid_count, zero_padding
 from jssm.layers.base import Length, Stream
 from jssm.machine import require_memory
-from jssm.model import Model, State, check_state, first_array, init_state, state_bytes
+from jssm.model import Block, Model, State, unstacked
 from jssm.pytree import pytree
+from jssm.states import bytes_of, check_state, first_array, formed_like, init_state
 
 Traces = dict[str, dict[int, Array]]
 
@@ -32,7 +33,17 @@ class Run:
 
 def recurrent_layers(model: Model) -> list[int]:
     """The blocks that have a scan."""
-    return [i for i, block in enumerate(model.blocks) if recurrent_in(block)]
+    return [i for i, block in enumerate(jax.eval_shape(_blocks, model)) if recurrent_in(block)]
+
+
+@jax.jit
+def rates(model: Model) -> dict[int, Array]:
+    """Each recurrent layer's A."""
+    return {i: layer.a for i, block in enumerate(_blocks(model)) if (layer := recurrent_in(block))}
+
+
+def _blocks(model: Model) -> list[Block]:
+    return list(unstacked(model.blocks))
 
 
 def embed(model: Model, tokens: Any, dtype: Any = jnp.float32) -> Float[Array, "T d"]:
@@ -72,7 +83,7 @@ def run(
     edits = (edit,) if isinstance(edit, Editing) else tuple(edit)
     _check_layers(model, records + edits)
     arguments = model, records, edits, state, inputs, valid_count(length, len(inputs))
-    size = state_bytes(_run.eval_shape(*arguments).traces)
+    size = bytes_of(_run.eval_shape(*arguments).traces)
     require_memory(size, "these records", "choose layers, or positions with at=, or pass reduce=")
     return _run(*arguments)
 
@@ -102,8 +113,12 @@ def edited(model: Model, *edits: Editing) -> Model:
 
 
 def _check_layers(model: Model, requests: Iterable[Any]) -> None:
-    for request in requests:
-        layers = recurrent_layers(model) if request.site in SCAN_SITES else list(range(len(model.blocks)))
+    for request in (each for each in requests if each.layers):
+        layers = (
+            recurrent_layers(model)
+            if request.site in SCAN_SITES
+            else list(range(len(jax.eval_shape(_blocks, model))))
+        )
         if missing := [layer for layer in request.layers or () if layer not in layers]:
             raise ValueError(f"layer {missing[0]} has no site {request.site}: choose from {layers}")
 
@@ -121,13 +136,13 @@ def _mix(
     model: Model, records: Any, edits: Any, state: State, h: Stream, length: Length, start: Int[Array, ""]
 ) -> tuple[State, Stream, Traces]:
     new_state, traces = [], {record.name: {} for record in records}  # type: ignore[var-annotated]
-    for layer, (block, block_state) in enumerate(zip(model.blocks, state, strict=True)):
+    for layer, (block, block_state) in enumerate(zip(_blocks(model), unstacked(state), strict=True)):
         requests = (for_layer(each, layer, recurrent_in(block) is not None) for each in (records, edits))
         block_state, h, kept = probe_block(block, *requests, block_state, h, length, start)
         new_state.append(block_state)
         for name, values in kept.items():
             traces[name][layer] = values
-    return tuple(new_state), h, traces
+    return formed_like(new_state, state), h, traces
 
 
 @jax.jit
@@ -150,7 +165,9 @@ def _run(model: Model, records: Any, edits: Any, state: State, inputs: Array, le
 
     shapes = jax.eval_shape(feed, state, inputs[:1], length, jnp.int32(0))[2] if chosen else {}
     zeros = {name: jax.tree.map(jnp.zeros_like, shapes[name]) for name in chosen}
-    (state, _, totals), by_chunk = feeding.over_chunks(advance, (state, jnp.int32(0), zeros), inputs, length)
+    (state, _, totals), by_chunk = feeding.over_chunks(
+        model, advance, (state, jnp.int32(0), zeros), inputs, length
+    )
     hidden, traces = jax.tree.map(lambda x: lax.collapse(x, 0, 2)[: len(inputs)], by_chunk)
     hidden = zero_padding(hidden, length)
     return Run(state, model.logits(hidden[length - 1]), hidden, traces | totals)

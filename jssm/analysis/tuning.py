@@ -12,7 +12,8 @@ from jaxtyping import Array, Float
 from jssm.analysis.algebra import scans_of, with_scans
 from jssm.inference.feeding import checked_input, forward
 from jssm.kernels.shapes import zero_padding
-from jssm.model import Model, State, init_state
+from jssm.model import Model, State
+from jssm.states import init_state
 
 
 def tune_state(

@@ -4,15 +4,21 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterable
 
+import jax
+from jax.sharding import Mesh
+
 from jssm.architectures import falcon_h1, granite_hybrid, jamba, mamba, mamba2, nemotron_h, plamo2
 from jssm.errors import ModelError
 from jssm.formats.adapters import Lora, outline_adapters
 from jssm.formats.checkpoint import Checkpoint
+from jssm.formats.meshes import MeshSource, find_mesh
 from jssm.formats.origin import Origin
+from jssm.formats.placing import Placement, place
 from jssm.formats.reader import Header
 from jssm.formats.sources import Source
 from jssm.formats.splits import read_model_header
-from jssm.formats.weights import read_weights
+from jssm.formats.weights import as_dense, read_weights
+from jssm.kernels.dispatch import for_accelerator
 from jssm.model import Model
 
 BUILDERS: dict[str, Callable[[Checkpoint], Model]] = {
@@ -54,17 +60,30 @@ def open_checkpoint(
 def load(
     source: Source,
     lora: Source | Iterable[Lora] = (),
+    mesh: MeshSource | None = None,
     *,
     sliding_window: int | None = None,
     activation_bits: int = 16,
+    dense: str | None = None,
+    precision: str = "float32",
 ) -> Model:
     """Read a model from a GGUF file's path, or from `hf://owner/repo/file.gguf`.
 
     A split model opens from any of its parts.
     `lora` lists GGUF adapters, each a file or a (file, scale) pair.
+    `mesh` shards the model over devices. It has the axes "data" and "model", or is their sizes, as "2x4".
     `sliding_window` is how many earlier tokens attention sees, 0 meaning all; it overrides the file.
     `activation_bits=8` rounds the inputs of large quantized products as coarsely as llama.cpp does, which
     makes prompts and batches faster on a CPU.
+    `dense` expands the matrices to "float32" or "bfloat16", which makes all of them differentiable.
+    `precision="bfloat16"` rounds the factors of products on an accelerator, as its matrix units like them.
     """
+    for name, value in (("dense", dense or "float32"), ("precision", precision)):
+        if value not in ("float32", "bfloat16"):
+            raise ValueError(f'{name} must be "float32" or "bfloat16", not {value!r}')
     skeleton = outline(open_checkpoint(read_model_header(source), sliding_window, activation_bits))
-    return read_weights(outline_adapters(skeleton, lora))
+    skeleton = outline_adapters(skeleton, lora)
+    if mesh is None and not for_accelerator():
+        return read_weights(as_dense(skeleton, dense) if dense else skeleton)
+    mesh = find_mesh(Mesh(jax.local_devices()[:1], ("model",)) if mesh is None else mesh)
+    return place(skeleton, Placement(mesh, dense, precision))

@@ -12,10 +12,13 @@ import numpy as np
 from jssm.architectures import outline
 from jssm.formats.checkpoint import Checkpoint
 from jssm.formats.configs import Config
+from jssm.formats.meshes import MeshSource, find_mesh
+from jssm.formats.placing import Placement, place
 from jssm.formats.reader import Tensor
 from jssm.formats.sources import Source
 from jssm.formats.writer import fitting_type, write_gguf
 from jssm.kernels import Matrix
+from jssm.model import Model
 from jssm.text.byte_pairs import ALPHABET
 
 
@@ -53,6 +56,13 @@ def write_random(
         return gguf.quantize(weights, gguf.GGMLQuantizationType[tensor.type])
 
     write_gguf(path, blueprint.metadata, blueprint.invented, contents)
+
+
+def abstract_model(config: Config, matrix_type: str, mesh: MeshSource, precision: str = "float32") -> Model:
+    """The shapes and shardings that `load` would give on this mesh."""
+    return place(
+        outline(Blueprint(config, matrix_type)), Placement(find_mesh(mesh), None, precision, abstract=True)
+    )
 
 
 def byte_pair_keys(merges: list[str]) -> dict[str, object]:

@@ -12,11 +12,12 @@ import numpy as np
 from jax import lax
 
 from jssm.benchmark.workloads import STRIDE, Workload
+from jssm.formats.weights import is_tensor
 from jssm.inference.engine import Engine
 from jssm.inference.feeding import forward, prefill, step
-from jssm.kernels import Matrix
 from jssm.layers.experts import Experts
-from jssm.model import Model, State, init_state
+from jssm.model import Model, State, unstacked
+from jssm.states import bytes_of, init_state
 
 
 @functools.partial(jax.jit, static_argnames="calls", donate_argnames="state")
@@ -70,10 +71,14 @@ def runs(engine: Engine, work: Workload) -> Iterator[float]:
         del result
 
 
+def _each_block(model: Model) -> Any:
+    return jax.eval_shape(lambda model: list(unstacked(model.blocks)), model)
+
+
 def _sum_used(tree: Any, measure: Callable[[Any], int]) -> float:
     """`measure` over the arrays and matrices of `tree`, counting only the experts that a token uses."""
     total = 0.0
-    for node in jax.tree.leaves(tree, lambda node: isinstance(node, Matrix | Experts)):
+    for node in jax.tree.leaves(tree, lambda node: is_tensor(node) or isinstance(node, Experts)):
         if isinstance(node, Experts):
             total += _sum_used(node.routed, measure) * node.router.used / node.router.proj.shape[0]
             total += _sum_used((node.router, node.shared, node.to_latent, node.from_latent), measure)
@@ -84,11 +89,11 @@ def _sum_used(tree: Any, measure: Callable[[Any], int]) -> float:
 
 def bytes_read_per_token(model: Model) -> int:
     """By one sequence as it decodes: the weights it multiplies by, and its recurrent state."""
-    read = model.blocks, model.head or model.embedding, init_state(model, capacity=1)
-    return round(_sum_used(read, lambda node: sum(leaf.nbytes for leaf in jax.tree.leaves(node))))
+    read = _each_block(model), model.head or model.embedding, init_state(model, capacity=1)
+    return round(_sum_used(read, lambda node: bytes_of(node)))
 
 
 def operations_per_token(model: Model, with_head: bool) -> int:
     """Multiplies and adds in the products with weights. The scan and attention are not counted."""
-    used = model.blocks, (model.head or model.embedding) if with_head else None
-    return round(_sum_used(used, lambda node: 2 * math.prod(node.shape) * isinstance(node, Matrix)))
+    used = _each_block(model), (model.head or model.embedding) if with_head else None
+    return round(_sum_used(used, lambda node: 2 * math.prod(node.shape) * is_tensor(node)))

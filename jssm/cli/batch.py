@@ -34,7 +34,12 @@ def batch(
     from jssm.inference.requests import Completion, Settings
 
     frame, settings = options.chat_framing(generation), generation | {"logprobs": bool(logprobs)}
-    described = [dataclasses.asdict(Settings.of(**settings)), frame(""), loading["activation_bits"]]
+    described = [
+        dataclasses.asdict(Settings.of(**settings)),
+        frame(""),
+        loading["activation_bits"],
+        loading["precision"],
+    ]
     engine = options.engine(loading, batch_size=batch_size)
 
     def prepare(fields: jobs.Fields) -> Any:

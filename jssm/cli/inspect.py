@@ -19,7 +19,7 @@ def inspect(model: str | None, sliding_window: int | None) -> None:
     from jssm.architectures import open_checkpoint, outline
     from jssm.formats.splits import read_model_header
     from jssm.formats.weights import abstract_weights
-    from jssm.model import init_state
+    from jssm.states import init_state
 
     header = read_model_header(options.model_or_demo(model))
     file = open_checkpoint(header, sliding_window)
@@ -55,7 +55,7 @@ def inspect(model: str | None, sliding_window: int | None) -> None:
 def _state_sizes(state: Any) -> dict[str, str]:
     import jax
 
-    from jssm.model import caches_of
+    from jssm.states import caches_of
 
     def size(tree: Any) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if leaf.ndim)

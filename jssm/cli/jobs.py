@@ -59,11 +59,13 @@ class Work:
 def process(
     work: Work, source: BinaryIO, output: Path | None, overwrite: bool, form: str | None, quiet: bool
 ) -> None:
+    import jax
     from tqdm import tqdm
 
     from jssm.formats.fingerprint import fingerprint
     from jssm.formats.lines import read_lines
     from jssm.formats.records import Records, opened
+    from jssm.machine import agreed
 
     name = Path(str(getattr(source, "name", "")))
     is_json, total = form == "jsonl" if form else JSON_BY_SUFFIX.get(name.suffix.lower()), None
@@ -76,10 +78,16 @@ def process(
         if source.seekable() and os.path.samestat(os.fstat(source.fileno()), output.stat()):
             raise ValueError(f"{output} is the input: choose another output file")
 
-    with opened(output, overwrite) if output else contextlib.nullcontext(sys.stdout.buffer) as file:
+    with contextlib.ExitStack() as stack:
+        if jax.process_index():  # all processes do the work, and the first writes it down
+            output, quiet = None, True
+            file: BinaryIO = stack.enter_context(open(os.devnull, "wb"))
+        else:
+            file = stack.enter_context(opened(output, overwrite)) if output else sys.stdout.buffer
         records = Records(file, [fingerprint(work.engine.model), work.settings])
         lines = read_lines(source, is_json, work.whole)
         lines = records.resume(lines) if output else lines
+        lines = itertools.islice(lines, agreed(records.count) - records.count, None)
         pace = 0.2 if sys.stderr.isatty() else 10
         with tqdm(
             total=total,

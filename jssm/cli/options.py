@@ -71,7 +71,33 @@ def group(*options: Decorator, into: str | None = None) -> Decorator:
     return decorate
 
 
-loading = group(model, lora, sliding_window, activation_bits, into="loading")
+FLOATS = click.Choice(["float32", "bfloat16"])
+
+loading = group(
+    model,
+    lora,
+    sliding_window,
+    activation_bits,
+    click.option(
+        "--mesh",
+        metavar="DxM",
+        help="Shard over devices: data by model, as 2x4, or a file of configs/meshes.",
+    ),
+    click.option(
+        "--distributed",
+        metavar="HOST:PORT,COUNT,ID",
+        help="Be one of several processes; auto on a TPU pod or Slurm.",
+    ),
+    click.option("--dense", type=FLOATS, help="Expand quantized weights to this type."),
+    click.option(
+        "--precision",
+        type=FLOATS,
+        default="float32",
+        show_default=True,
+        help="Of products on an accelerator.",
+    ),
+    into="loading",
+)
 
 generation = group(
     click.option("--chat", is_flag=True, help="Send a prompt as a user's message, and give the reply."),
@@ -107,8 +133,20 @@ def engine(loading: dict[str, Any], **options: Any) -> "Engine":
     from jssm import Engine
 
     keep_compiled_programs()
-    others = {name: value for name, value in loading.items() if name != "model"}
+    if loading["distributed"]:
+        _join_processes(loading["distributed"])
+    others = {name: value for name, value in loading.items() if name not in ("model", "distributed")}
     return Engine(model_or_demo(loading["model"]), **others, **options)
+
+
+def _join_processes(text: str) -> None:
+    import jax
+
+    if not (given := re.fullmatch(r"auto|(.+),(\d+),(\d+)", text)):
+        raise click.UsageError(
+            "--distributed takes auto, or the first process's HOST:PORT, the COUNT and this ID"
+        )
+    jax.distributed.initialize(*(() if text == "auto" else (given[1], int(given[2]), int(given[3]))))
 
 
 def text_or_input(text: str) -> str:

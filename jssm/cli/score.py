@@ -48,5 +48,5 @@ def score(loading: dict[str, Any], whole: bool, logprobs: bool, **files: Any) ->
         each = {"tokens": result.tokens[len(result.tokens) - count :], "logprobs": result.logprobs.tolist()}
         return fields | {"greedy": result.greedy} | (each if logprobs else {})
 
-    described = ["score", logprobs, loading["activation_bits"]]
+    described = ["score", logprobs, loading["activation_bits"], loading["precision"]]
     jobs.process(jobs.Work(engine, described, "text", prepare, run, whole), **files)

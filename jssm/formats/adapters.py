@@ -14,14 +14,15 @@ from jaxtyping import PRNGKeyArray
 
 from jssm.errors import ModelError
 from jssm.formats.checkpoint import Checkpoint
-from jssm.formats.origin import projections_of
+from jssm.formats.origin import on_host, projections_of
 from jssm.formats.reader import Header, Metadata, Tensor, read_header
 from jssm.formats.sources import Source
 from jssm.formats.weights import slot_of
 from jssm.formats.writer import write_gguf
 from jssm.kernels import Matrix
+from jssm.kernels.planar import Planar
 from jssm.layers.linear import Adapter, Linear, is_linear
-from jssm.model import Model
+from jssm.model import Model, unstacked
 
 Lora = Source | tuple[Source, float]
 """An adapter's file, with its scale if that is not 1."""
@@ -50,6 +51,7 @@ def add_adapter(
     """
     if rank < 1:
         raise ValueError(f"rank must be at least 1, not {rank}")
+    model = dataclasses.replace(model, blocks=tuple(unstacked(model.blocks)))
     named, adapters = _by_name(model), {}
     if targets is None:
         chosen = [name for name in named if name.startswith("blk.") and "ffn_gate_inp" not in name]
@@ -58,14 +60,14 @@ def add_adapter(
     for name, part in zip(chosen, jax.random.split(key, len(chosen)), strict=True):
         a, b = _shapes(name, named[name], rank)
         drawn = jax.random.normal(part, a, jnp.float32) / math.sqrt(a[-1])
-        pair = Matrix.from_array(drawn), Matrix.from_array(jnp.zeros(b, jnp.float32))
-        adapters[name] = Adapter(*pair, _scale(alpha, rank))
+        hold: Any = Matrix.from_array if model.mesh is None else Planar
+        adapters[name] = Adapter(hold(drawn), hold(jnp.zeros(b, jnp.float32)), _scale(alpha, rank))
     return _attach(model, adapters)
 
 
 def save_adapter(path: Source, model: Model) -> None:
     """Write the model's adapters as one GGUF adapter that has, at scale 1, the effect they have now."""
-    if not (adapted := adapters_of(model)):
+    if not (adapted := adapters_of(on_host(model))):
         raise ValueError("this model has no adapter to save: load it with lora=, or use add_adapter")
     first = next(iter(adapted.values()))[0]
     alpha, arrays = float(np.float32(first.scale * first.b.shape[-1])), {}
@@ -137,7 +139,7 @@ def _read(header: Header, model: Model, scale: float) -> dict[str, Adapter]:
 
 
 def _trainable(file: Checkpoint, name: str, shape: tuple[int, ...]) -> Matrix:
-    slot: Any = dataclasses.replace(slot_of(file.matrix(name, *shape)), as_float32=True)
+    slot: Any = dataclasses.replace(slot_of(file.matrix(name, *shape)), converted="F32")
     return Matrix(slot, shape)
 
 

@@ -21,11 +21,16 @@ class Slot:
     tensor: Tensor = dataclasses.field(compare=False)
     stored_shape: tuple[int, ...]
     shape: tuple[int, ...]  # in the model
-    as_float32: bool = False
+    converted: str | None = None  # a float type to read it as
 
     @property
     def read_as(self) -> str:
-        return "F32" if self.as_float32 else self.tensor.type
+        return self.converted or self.tensor.type
+
+    @property
+    def keeps_float32(self) -> bool:
+        """Adapters are trained, and a router's rounding would change its choices."""
+        return self.name.endswith((".lora_a", ".lora_b", "ffn_gate_inp.weight"))
 
 
 class Checkpoint:

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 
 from jssm.formats.adapters import adapters_of, without_adapters
-from jssm.formats.origin import tensors_of
+from jssm.formats.origin import on_host, tensors_of
 from jssm.formats.writer import stored_bytes, stored_type
 from jssm.layers.attention import Attention
 from jssm.model import Model
@@ -19,7 +19,7 @@ _known: dict[int, str] = {}
 def fingerprint(model: Model) -> str:
     """Files hold it, so it is taken over GGUF's names and bytes, not over how jssm keeps them."""
     if id(model) not in _known:
-        _known[id(model)] = _digest(model)
+        _known[id(model)] = _digest(on_host(model))
         weakref.finalize(model, _known.pop, id(model), None)
     return _known[id(model)]
 

@@ -10,8 +10,12 @@ from jssm.formats.reader import Metadata, Tensor
 from jssm.formats.sources import Source
 from jssm.formats.weights import is_tensor, slot_of
 from jssm.formats.writer import fitting_type, stored_bytes, stored_type, write_gguf
+from jssm.kernels import scan
+from jssm.layers.base import is_recurrent
+from jssm.layers.experts import Experts
 from jssm.layers.linear import Linear, is_linear
-from jssm.model import Model
+from jssm.machine import to_host
+from jssm.model import Model, unstacked
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -34,6 +38,27 @@ def projections_of(model: Model) -> list[Linear]:
     return list(filter(is_linear, jax.tree.leaves(model, is_linear)))
 
 
+def on_host(model: Model) -> Model:
+    """A model from accelerators with a block for each layer, as `Origin` describes it."""
+    if model.mesh is None:
+        return model
+
+    def unsharded(node: Any) -> Any:
+        if is_recurrent(node):
+            return dataclasses.replace(node, scan=scan)
+        return dataclasses.replace(node, shards=1) if isinstance(node, Experts) else node
+
+    model = to_host(model)
+    is_layer = lambda node: is_recurrent(node) or isinstance(node, Experts)  # noqa: E731
+    blocks = jax.tree.map(unsharded, tuple(unstacked(model.blocks)), is_leaf=is_layer)
+    return dataclasses.replace(
+        model,
+        blocks=tuple(dataclasses.replace(block, mesh=None) for block in blocks),
+        mesh=None,
+        chunk=Model.chunk,
+    )
+
+
 def tensors_of(model: Model) -> list[tuple[Slot, Any]]:
     """Each array and matrix of a model without adapters, and its place in the file."""
     origin = model.origin
@@ -49,6 +74,7 @@ def save(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
 
     Weights keep their values exactly, unless `matrix_type` ("Q8_0", say) names a type to round them to.
     """
+    model = on_host(model)
     if any(linear.adapters for linear in projections_of(model)):
         raise ValueError("a model file cannot hold adapters: write them with save_adapter")
     weights, tensors = {}, {}

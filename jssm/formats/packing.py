@@ -22,10 +22,20 @@ def layout_of(tensor_type: str) -> str | None:
     return None if tensor_type in FLOATS else WIDENED if tensor_type in TABULATED else tensor_type
 
 
+def in_layout(tensor_type: str, rows: np.ndarray) -> tuple[str, np.ndarray]:
+    return (
+        (WIDENED, _widen(dequantize(tensor_type, rows))) if tensor_type in TABULATED else (tensor_type, rows)
+    )
+
+
+def row_bytes(tensor_type: str, columns: int) -> int:
+    weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[tensor_type]]
+    return columns // weights * size
+
+
 def pack(tensor_type: str, rows: np.ndarray, panels: np.ndarray) -> None:
     """Fill `panels` from `rows`, the (rows, bytes) of a tensor."""
-    if tensor_type in TABULATED:
-        tensor_type, rows = WIDENED, _widen(dequantize(tensor_type, rows))
+    tensor_type, rows = in_layout(tensor_type, rows)
     if len(rows) % PANEL:
         rows = np.pad(rows, ((0, -len(rows) % PANEL), (0, 0)))
     for in_rows, in_panels in _matching_words(tensor_type, rows, panels):

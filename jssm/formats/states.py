@@ -1,7 +1,6 @@
 """A sequence's state as a safetensors file."""
 
 import dataclasses
-import functools
 import json
 import operator
 from collections.abc import Mapping
@@ -9,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 import xxhash
@@ -18,8 +16,18 @@ from jssm.errors import ModelError
 from jssm.formats.fingerprint import fingerprint
 from jssm.formats.sources import Source
 from jssm.formats.writer import replacing
-from jssm.machine import require_memory
-from jssm.model import Model, State, abstract_state, caches_of, check_state, first_array, resized, state_bytes
+from jssm.machine import require_memory, to_host
+from jssm.model import Model, State
+from jssm.states import (
+    abstract_state,
+    bytes_of,
+    caches_of,
+    check_state,
+    first_array,
+    formed_like,
+    portable,
+    resized,
+)
 
 FORMAT, VERSION = "jssm state", "1"
 
@@ -40,7 +48,10 @@ def save_state(path: Source, model: Model, state: State | Snapshot) -> None:
     ranks = (first_array(each).ndim for each in (state, abstract_state(model, None, None)))
     batch = len(first_array(state)) if operator.gt(*ranks) else None
     check_state(model, state, batch)
-    slots, filled = (caches[0].keys.shape[-2], int(np.max(caches[0].position))) if caches else (0, 0)
+    state = to_host(jax.vmap(portable)(state) if batch else portable(state))
+    slots, filled = (
+        (caches[0].keys.shape[-2], int(np.max(caches_of(state)[0].position))) if caches else (0, 0)
+    )
     if caches and filled > (caches[0].capacity or filled):
         raise ValueError(f"this state has run past its capacity of {slots} tokens, and holds no result")
     arrays = {name: np.asarray(leaf) for name, leaf in _named(state).items()}
@@ -81,13 +92,18 @@ def _assemble(
         raise ValueError("its tokens are not of this vocabulary")
     batch, capacity = int(about["batch"]) or None, capacity or int(about["capacity"]) or None
     dtype = next(array.dtype for array in arrays.values() if array.dtype.kind == "f")
-    expected = abstract_state(model, batch, capacity, dtype)
-    require_memory(state_bytes(expected), "it", "give a smaller capacity")
+    like = abstract_state(model, None, capacity, dtype)
+    expected = jax.eval_shape(portable, like)
+    require_memory(bytes_of(like) * (batch or 1), "it", "give a smaller capacity")
     state = jax.tree.unflatten(jax.tree.structure(expected), [arrays[name] for name in _named(expected)])
     for saved, wanted in zip(caches_of(state), caches_of(expected), strict=True):
         if (filled := int(np.max(saved.position))) > (wanted.capacity or filled):
             raise ValueError(f"its {filled} tokens exceed the capacity of {wanted.capacity}")
-    state = jax.jit(functools.partial(resized, like=expected))(jax.tree.map(jnp.asarray, state))
+
+    def one(state: State) -> State:
+        return formed_like(resized(state, expected), like)
+
+    state = jax.jit(lambda state: model.sharded((jax.vmap(one) if batch else one)(state), bool(batch)))(state)
     check_state(model, state, batch)
     return Snapshot(state, tokens, logits)
 

@@ -1,6 +1,7 @@
 """Reading tensors into the slots of a model."""
 
 import concurrent.futures
+import dataclasses
 import math
 import mmap
 import os
@@ -15,6 +16,7 @@ from jssm.formats.checkpoint import Slot
 from jssm.kernels import Matrix
 from jssm.kernels.layouts import PANEL
 from jssm.kernels.matrix import data_shape
+from jssm.kernels.planar import Joined, Planar
 
 SLAB = 1 << 20
 """Weights read at once: few enough to be repacked within the processor's cache."""
@@ -23,7 +25,7 @@ ALIGNMENT = 64  # JAX uses a host array in place if it is aligned to this
 
 
 def is_tensor(node: Any) -> bool:
-    return isinstance(node, Matrix)
+    return isinstance(node, Matrix | Planar | Joined)
 
 
 def slot_of(leaf: Slot | Matrix) -> Slot:
@@ -64,26 +66,46 @@ def allocate(types: list[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
     ]
 
 
+def as_dense(skeleton: Any, dtype: str) -> Any:
+    """With every matrix to be read as floats of this dtype."""
+    (float_type,) = (name for name, each in packing.FLOATS.items() if each == dtype)
+
+    def change(leaf: Any) -> Any:
+        if not isinstance(leaf, Matrix) or slot_of(leaf).keeps_float32:
+            return leaf
+        return Matrix(dataclasses.replace(leaf.data, converted=float_type), leaf.shape)  # type: ignore[type-var]
+
+    return jax.tree.map(change, skeleton, is_leaf=is_tensor)
+
+
+def read_array(slot: Slot) -> np.ndarray:
+    return packing.dequantize(slot.tensor.type, _bytes(slot, 0, (1, slot.tensor.nbytes))).reshape(slot.shape)
+
+
+def read_rows(slot: Slot, first: int, end: int) -> np.ndarray:
+    """The bytes of some rows of a matrix, or of a stack of them, in the type that it is read as."""
+    size = packing.row_bytes(slot.tensor.type, slot.shape[-1])
+    rows = _bytes(slot, first * size, (end - first, size))
+    if slot.read_as == slot.tensor.type:
+        return rows
+    return packing.dequantize(slot.tensor.type, rows).astype(packing.FLOATS[slot.read_as]).view(np.uint8)
+
+
+def _bytes(slot: Slot, start: int, shape: tuple[int, int]) -> np.ndarray:
+    with slot.tensor.path.open("rb") as file:
+        file.seek(slot.tensor.offset + start)
+        if file.readinto((data := np.empty(shape, np.uint8)).data) != data.nbytes:
+            raise ModelError(f"{slot.tensor.path} ends within tensor {slot.name}")
+    return data
+
+
 def _read(leaf: Slot | Matrix, array: np.ndarray) -> None:
-    slot = slot_of(leaf)
-    tensor = slot.tensor
-    with tensor.path.open("rb") as file:
-        file.seek(tensor.offset)
-
-        def take(rows: int, size: int) -> np.ndarray:
-            data = np.empty((rows, size), np.uint8)
-            if file.readinto(data.data) != data.nbytes:
-                raise ModelError(f"{tensor.path} ends within tensor {slot.name}")
-            return data
-
-        if not isinstance(leaf, Matrix):
-            array[...] = packing.dequantize(tensor.type, take(1, tensor.nbytes)).reshape(array.shape)
-            return
-        rows, columns = leaf.shape[-2:]
-        panels, row_bytes = max(SLAB // (PANEL * columns), 1), tensor.nbytes // math.prod(leaf.shape[:-1])
-        for matrix in np.split(array, math.prod(leaf.shape[:-2])):
-            for first in range(0, len(matrix), panels):
-                slab = take(min(panels * PANEL, rows - first * PANEL), row_bytes)
-                if slot.read_as != tensor.type:
-                    slab = packing.dequantize(tensor.type, slab).view(np.uint8)
-                packing.pack(slot.read_as, slab, matrix[first : first + panels])
+    if not isinstance(leaf, Matrix):
+        array[...] = read_array(leaf)
+        return
+    slot, (rows, columns) = slot_of(leaf), leaf.shape[-2:]
+    panels = max(SLAB // (PANEL * columns), 1)
+    for index, matrix in enumerate(np.split(array, math.prod(leaf.shape[:-2]))):
+        for first in range(0, len(matrix), panels):
+            edges = (index * rows + min(panel * PANEL, rows) for panel in (first, first + panels))
+            packing.pack(slot.read_as, read_rows(slot, *edges), matrix[first : first + panels])

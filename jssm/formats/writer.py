@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import gguf
+import jax
 import numpy as np
 
-from jssm.formats import packing
+from jssm.formats import packing, planes
 from jssm.formats.reader import Metadata, Tensor, Value
 from jssm.formats.sources import Source
-from jssm.kernels import Matrix
+from jssm.formats.weights import is_tensor
 from jssm.kernels.layouts import WIDENED
+from jssm.kernels.planar import Joined, Planar
 
 WRITABLE = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 """The types that weights can be rounded to."""
@@ -76,20 +78,28 @@ def _encoded(value: Any) -> Any:
     return value
 
 
-def _own_type(matrix: Matrix) -> str | None:
-    return matrix.layout or {dtype: name for name, dtype in packing.FLOATS.items()}.get(matrix.data.dtype)
+def _own_type(weights: Any) -> str | None:
+    if not is_tensor(weights):
+        return None
+    first = weights.parts[0] if isinstance(weights, Joined) else weights
+    floats = {dtype: name for name, dtype in packing.FLOATS.items()}
+    return first.layout or floats.get(jax.tree.leaves(first)[0].dtype)
 
 
 def stored_type(weights: Any) -> str:
     """The tensor type that holds these weights without loss."""
-    return (isinstance(weights, Matrix) and weights.layout != WIDENED and _own_type(weights)) or "F32"
+    return "F32" if (own := _own_type(weights)) in (None, WIDENED) else str(own)
 
 
 def stored_bytes(weights: Any, tensor_type: str) -> np.ndarray:
     """These weights as a tensor of `tensor_type`, rounded if that is not their own."""
-    if not isinstance(weights, Matrix):
+    if not is_tensor(weights):
         return np.asarray(weights, np.float32)
-    if _own_type(weights) == tensor_type:
-        stack = np.split(np.asarray(weights.data), math.prod(weights.shape[:-2]))
-        return np.stack([packing.unpack(tensor_type, panels, weights.shape[-2]) for panels in stack])
-    return gguf.quantize(np.asarray(weights.to_array()), gguf.GGMLQuantizationType[tensor_type])
+    if isinstance(weights, Joined):
+        return np.concatenate([stored_bytes(part, tensor_type) for part in weights.parts])
+    if _own_type(weights) != tensor_type:
+        return gguf.quantize(np.asarray(weights.to_array()), gguf.GGMLQuantizationType[tensor_type])
+    if isinstance(weights, Planar):
+        return planes.from_planar(weights)
+    stack = np.split(np.asarray(weights.data), math.prod(weights.shape[:-2]))
+    return np.stack([packing.unpack(tensor_type, panels, weights.shape[-2]) for panels in stack])

@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
-from jssm.machine import free_memory
-from jssm.model import Model, abstract_state, caches_of, state_bytes
+from jssm.machine import agreed, free_memory
+from jssm.model import Model
+from jssm.states import abstract_state, bytes_of, caches_of
 
 LEAST_CAPACITY = 256
 
@@ -23,11 +24,12 @@ class Budget:
         if prefix_memory is not None and prefix_memory < 0:
             raise ValueError(f"prefix_memory must be 0 or more, not {prefix_memory}")
         shape = functools.partial(abstract_state, model, None)
-        self.row_bytes = functools.cache(lambda capacity: state_bytes(shape(capacity)))
-        self._memory = free_memory() // 3  # a batch is held twice while it changes size
+        self.row_bytes = functools.cache(lambda capacity: bytes_of(shape(capacity)))
+        replicas = model.mesh.shape["data"] if model.mesh else 1
+        self._memory = agreed(free_memory()) * replicas // 3  # a batch is held twice while it changes size
         self.prefix_memory = self._memory // 3 if prefix_memory is None else prefix_memory
         self.most_rows = batch_size or (MOST_ROWS_ON_CPU if jax.default_backend() == "cpu" else MOST_ROWS)
-        self._most_slots = max((cache.keys.shape[1] for cache in caches_of(shape(2**30))), default=1)
+        self._most_slots = max((cache.keys.shape[-2] for cache in caches_of(shape(2**30))), default=1)
 
     def capacity(self, tokens: int) -> int:
         return min(max(power_of_two(tokens), LEAST_CAPACITY), self._most_slots)

@@ -18,7 +18,8 @@ from jssm.inference.budget import Budget
 from jssm.inference.requests import Completion, Job, Prompt, Request, Score, Settings
 from jssm.inference.scheduler import Scheduler, room
 from jssm.inference.scoring import score_each
-from jssm.model import Model, caches_of, check_state
+from jssm.model import Model
+from jssm.states import caches_of, check_state
 from jssm.text import Tokenizer
 
 NOT_FINITE = "the model gave logits that are not finite: its weights are probably damaged"
@@ -120,7 +121,7 @@ class Engine:
             tokens = tokens if len(tokens) else np.array([self.tokenizer.bos_id], np.int32)
         else:
             tokens = self._tokens_after(start, prompt)
-            before = max((int(cache.position) for cache in caches_of(start.state)[:1]), default=0)
+            before = max((int(np.max(cache.position)) for cache in caches_of(start.state)[:1]), default=0)
         job = Job(tokens, Settings.of(**settings), start, before, max(len(tokens) - 1, 0))
         self._budget.require_room(room(job))
         return job

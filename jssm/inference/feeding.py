@@ -14,13 +14,11 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jssm.kernels import Cache
 from jssm.kernels.dispatch import state_kept
 from jssm.kernels.shapes import in_chunks, valid_count, zero_padding
-from jssm.model import Model, State, caches_of, check_state, first_array
+from jssm.model import Model, State
+from jssm.states import caches_of, check_state, first_array
 
-CHUNK = 256
-"""Tokens that pass through the stack together. Memory does not grow with a prompt beyond this."""
-
-PIECES = (CHUNK, 32, 8)
-"""A call from Python runs as pieces of these sizes, so that a new length compiles nothing."""
+PIECES = 256, 32, 8
+"""A call from Python runs as pieces of a chunk and these sizes, so a new length compiles nothing."""
 
 Tokens = Any  # integers, as an array or a list
 
@@ -67,7 +65,7 @@ def forward(
 
 def _in_pieces(model: Model, state: State, tokens: np.ndarray) -> Iterator[tuple[State, Array, Array]]:
     last = None
-    for piece, count in pieces(tokens, PIECES):
+    for piece, count in pieces(tokens, (model.chunk, *PIECES)):
         jax.block_until_ready(last)  # or the states of queued pieces pile up
         state, hidden, last = feed_piece(model, state, piece, count)
         yield state, hidden, last
@@ -93,9 +91,11 @@ def _step(model: Model, state: State, token: Int[Array, ""]) -> tuple[State, Flo
     return state, model.logits(h[0])
 
 
-def over_chunks(body: Any, carry: Any, tokens: Int[Array, " T"], length: Array) -> tuple[Any, Any]:
+def over_chunks(
+    model: Model, body: Any, carry: Any, tokens: Int[Array, " T"], length: Array
+) -> tuple[Any, Any]:
     """`lax.scan` of `body(carry, (tokens, length))` over chunks of even size."""
-    count = max(-(-len(tokens) // CHUNK), 1)
+    count = max(-(-len(tokens) // model.chunk), 1)
     if count == 1 and len(tokens):
         carry, y = body(carry, (tokens, length))
         return carry, jax.tree.map(lambda y: y[None], y)
@@ -130,13 +130,15 @@ def _prefill(model: Model, state: State, tokens: Int[Array, " T"], length: Array
         return (state, jnp.where(chunk[1] > 0, last, carry[1])), None
 
     start = tuple(state), jnp.zeros(model.embedding.shape[1], _dtype(state))
-    (state, last), _ = over_chunks(advance, start, tokens, length)
+    (state, last), _ = over_chunks(model, advance, start, tokens, length)
     return state, model.logits(last)
 
 
 @jax.jit
 def _forward(model: Model, state: State, tokens: Int[Array, " T"], length: Array) -> tuple[State, Array]:
-    state, h = over_chunks(lambda state, chunk: _hidden(model, state, *chunk), tuple(state), tokens, length)
+    state, h = over_chunks(
+        model, lambda state, chunk: _hidden(model, state, *chunk), tuple(state), tokens, length
+    )
     return state, _all_logits(model, [lax.collapse(h, 0, 2)], len(tokens), length)
 
 

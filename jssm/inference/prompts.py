@@ -13,12 +13,13 @@ from jssm.inference import feeding
 from jssm.inference.budget import Budget
 from jssm.inference.prefixes import GRAIN, Prefixes, marks_of
 from jssm.inference.requests import Job
-from jssm.model import Model, State, abstract_state, init_state, resized
+from jssm.model import Model, State
+from jssm.states import abstract_state, init_state, resized
 
 WINDOW_JOBS, WINDOW_TOKENS = 1024, 1 << 22
 """How far the queue looks ahead, for shared prefixes and for the sizes that it will need."""
 
-PIECES = (feeding.CHUNK, 128, 64, 32, GRAIN)
+PIECES = (256, 128, 64, 32, GRAIN)
 
 
 class Piece(NamedTuple):
@@ -62,7 +63,7 @@ class Queue:
 
     def _read(self, tokens: np.ndarray, first: int) -> Iterator[Piece]:
         last = None
-        for piece, length in feeding.pieces(tokens[first:], PIECES):
+        for piece, length in feeding.pieces(tokens[first:], (self._model.chunk, *PIECES)):
             jax.block_until_ready(last)  # or Ctrl-C would wait for every queued piece
             self.state, hidden, last = _feed(self._model, self.state, piece, length)
             yield Piece(first, int(length), hidden, last)
@@ -87,4 +88,4 @@ def _restart(model: Model, spare: State | None, source: State | None, capacity: 
     """A copy of `source`, or the state before any token, in the memory of `spare`."""
     if source is None:
         return init_state(model, capacity=capacity)
-    return resized(source, abstract_state(model, None, capacity))
+    return model.sharded(resized(source, abstract_state(model, None, capacity)))

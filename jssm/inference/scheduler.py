@@ -18,6 +18,7 @@ from jssm.inference.prompts import Queue
 from jssm.inference.requests import Completion, Job
 from jssm.inference.slots import Slots
 from jssm.inference.speculation import Lookup, speculate
+from jssm.machine import agreed, to_host
 from jssm.model import Model, State
 from jssm.text import Tokenizer
 
@@ -117,7 +118,7 @@ class Scheduler:
             self._model, slots.state, slots.cursor, live, self._ends, steps
         )
         self._steps = int(
-            np.clip(int(chosen.steps) * BURST_SECONDS / (time.perf_counter() - started) + 1, 1, BURST)
+            np.clip(int(chosen.steps) * BURST_SECONDS / agreed(time.perf_counter() - started) + 1, 1, BURST)
         )
         return chosen
 
@@ -127,7 +128,7 @@ class Scheduler:
         return self._lookup[1]
 
     def _parts(self, outputs: dict[int, Output], chosen: Chosen) -> list[Completion]:
-        tokens, logprobs = (np.asarray(each)[: int(chosen.steps)].T.tolist() for each in chosen[:2])
+        tokens, logprobs = (each[: int(chosen.steps)].T.tolist() for each in to_host(chosen[:2]))
         parts = [output.add(tokens[row], logprobs[row]) for row, output in outputs.items()]
         self._counts["new tokens"] += sum(len(part.tokens) for part in parts)
         return parts
@@ -140,7 +141,7 @@ class Scheduler:
             state, logits = feeding.step(self._model, state, output.tokens[-1])
         tokens = np.concatenate([_history(output.job), np.array(output.tokens, np.int32)])
         return dataclasses.replace(
-            part, state=Snapshot(state, tokens, None if logits is None else np.asarray(logits))
+            part, state=Snapshot(state, tokens, None if logits is None else to_host(logits))
         )
 
 

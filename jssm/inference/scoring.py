@@ -11,6 +11,7 @@ from jssm.inference.budget import Budget
 from jssm.inference.prompts import Queue
 from jssm.inference.requests import Job, Score
 from jssm.kernels.softmax import log_probability
+from jssm.machine import to_host
 from jssm.model import Model
 from jssm.text import Tokenizer
 
@@ -31,7 +32,7 @@ def score_each(
             counts["prompt tokens fed"] += length
             if (scored := slice(max(job.context - first, 0), length)).start < length:
                 targets = np.resize(job.tokens[first + 1 : first + 1 + length], len(hidden))
-                values, likeliest = jax.device_get(_score(model, hidden, targets))
+                values, likeliest = to_host(_score(model, hidden, targets))
                 logprobs.append(values[scored])
                 greedy &= bool(likeliest[scored].all())
         counts["prompt tokens"] += len(job.tokens)

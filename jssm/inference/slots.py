@@ -9,7 +9,9 @@ import numpy as np
 from jax import lax
 
 from jssm.inference.decoding import Cursor
-from jssm.model import Model, State, abstract_state, resized
+from jssm.model import Model, State
+from jssm.sharding import constrain
+from jssm.states import abstract_state, resized
 
 
 class Slots:
@@ -30,9 +32,9 @@ class Slots:
         """Into a free row. The state is copied."""
         row = self.owners.index(None)
         if self.state is None:
-            self.state, self.cursor = _repeated(state, cursor, len(self.owners))
+            self.state, self.cursor = _repeated(self._model, state, cursor, len(self.owners))
         else:
-            self.state, self.cursor = _with_row((self.state, self.cursor), state, cursor, row)
+            self.state, self.cursor = _with_row(self._model, (self.state, self.cursor), state, cursor, row)
         self.owners[row] = owner
 
     def state_in(self, row: int) -> State:
@@ -51,18 +53,18 @@ class Slots:
 
 
 @functools.partial(jax.jit, static_argnames="rows")
-def _repeated(state: State, cursor: Cursor, rows: int) -> tuple[State, Cursor]:
-    return jax.tree.map(
-        lambda x: jnp.repeat(x, rows, axis=0), (jax.tree.map(lambda x: x[None], state), cursor)
-    )
+def _repeated(model: Model, state: State, cursor: Cursor, rows: int) -> tuple[State, Cursor]:
+    one = jax.tree.map(lambda x: x[None], state), cursor
+    return _laid_out(model, *jax.tree.map(lambda x: jnp.repeat(x, rows, axis=0), one))
 
 
 @functools.partial(jax.jit, donate_argnames="batch")
 def _with_row(
-    batch: tuple[State, Cursor], state: State, cursor: Cursor, row: jax.Array
+    model: Model, batch: tuple[State, Cursor], state: State, cursor: Cursor, row: jax.Array
 ) -> tuple[State, Cursor]:
-    return jax.tree.map(
-        lambda x, new: lax.dynamic_update_index_in_dim(x, new, row, 0), batch, (state, cursor)
+    return _laid_out(
+        model,
+        *jax.tree.map(lambda x, new: lax.dynamic_update_index_in_dim(x, new, row, 0), batch, (state, cursor)),
     )
 
 
@@ -76,4 +78,8 @@ def _gathered(
     model: Model, batch: tuple[State, Cursor], order: jax.Array, capacity: int
 ) -> tuple[State, Cursor]:
     state, cursor = jax.tree.map(lambda x: x[order], batch)
-    return resized(state, abstract_state(model, None, capacity)), cursor
+    return _laid_out(model, resized(state, abstract_state(model, None, capacity)), cursor)
+
+
+def _laid_out(model: Model, state: State, cursor: Cursor) -> tuple[State, Cursor]:
+    return model.sharded(state, batched=True), constrain(model.mesh, cursor, batched=True)

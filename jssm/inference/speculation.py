@@ -18,7 +18,8 @@ from jssm.inference.decoding import Chosen, Cursor, choose, has_ended
 from jssm.inference.feeding import forward
 from jssm.kernels.dispatch import state_kept
 from jssm.kernels.selective_scan import STEPWISE
-from jssm.model import Model, State, is_cache
+from jssm.model import Model, State
+from jssm.states import is_cache
 
 WIDTH = STEPWISE
 """Tokens in a pass. More would be scanned in another order, and differ from single steps in the last bit."""

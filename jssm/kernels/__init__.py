@@ -2,9 +2,9 @@
 
 from jssm.kernels.attention import Cache, attend
 from jssm.kernels.convolution import conv, conv_step
-from jssm.kernels.dispatch import plain
+from jssm.kernels.dispatch import forms
 from jssm.kernels.matrix import Matrix
 from jssm.kernels.norm import rms_norm
 from jssm.kernels.selective_scan import scan, scan_step
 
-__all__ = ["Cache", "Matrix", "attend", "conv", "conv_step", "plain", "rms_norm", "scan", "scan_step"]
+__all__ = ["Cache", "Matrix", "attend", "conv", "conv_step", "forms", "rms_norm", "scan", "scan_step"]

@@ -1,6 +1,8 @@
 """Causal softmax attention over a cache. T tokens, H query heads, G key heads, D head width, S slots."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jssm.kernels.dispatch import Kernel
-from jssm.kernels.shapes import require_axes, require_shape, valid_count, zero_padding
+from jssm.kernels.shapes import einsum, require_axes, require_shape, valid_count, zero_padding
 from jssm.pytree import pytree, static
 
 BLOCK = 256
@@ -61,7 +63,10 @@ def attend(
 
 
 def sliding_attention(
-    weights: None, state: tuple[Array, Array], inputs: tuple[Array, Array, Array, Array, Array]
+    weights: None,
+    state: tuple[Array, Array],
+    inputs: tuple[Array, Array, Array, Array, Array],
+    over_blocks: Any = None,
 ) -> tuple[tuple[Array, Array], Float[Array, "T H D"]]:
     (keys, values), (q, k, v, position, length) = state, inputs
     groups, slots, width = require_axes("the cached keys", keys, "GSD")
@@ -77,7 +82,8 @@ def sliding_attention(
     step = jnp.arange(steps, dtype=jnp.int32)
     nothing = jnp.full(q.shape[:-1], -1e30, q.dtype), jnp.zeros(q.shape[:-1], q.dtype), jnp.zeros_like(q)
     own = _absorb(nothing, q, k, v, _within(step[:, None] - step[None], slots))
-    _, total, y = _absorb_cache(own, q, keys, values, position)
+    absorb = functools.partial(_block_of, (keys, values, position), q)
+    _, total, y = (over_blocks or _skipping_unfilled)(absorb, own, jnp.minimum(position, slots), slots)
     y /= total[..., None]
 
     kept = (step < length) & (step >= length - slots)
@@ -92,42 +98,43 @@ def _within(age: Array, window: int) -> Array:
 
 def _absorb(softmax: Softmax, q: Array, keys: Array, values: Array, visible: Bool[Array, "T S"]) -> Softmax:
     old_top, total, y = softmax
-    scores = jnp.einsum("tghd,gsd->tghs", q, keys, precision=lax.Precision.HIGHEST)
+    scores = einsum("tghd,gsd->tghs", q, keys)
     scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
     top = lax.stop_gradient(jnp.maximum(old_top, scores.max(axis=3, initial=-jnp.inf)))
     shares, fade = jnp.exp(scores - top[..., None]), jnp.exp(old_top - top)
-    added = jnp.einsum("tghs,gsd->tghd", shares, values, precision=lax.Precision.HIGHEST)
+    added = einsum("tghs,gsd->tghd", shares, values)
     return top, fade * total + shares.sum(axis=3), fade[..., None] * y + added
 
 
-def _over_filled_blocks(
-    softmax: Softmax, q: Array, keys: Array, values: Array, position: Array, *, reversible: bool = False
-) -> Softmax:
-    """A loop that ends with the filled slots has no transpose. A `reversible` one skips the rest instead."""
+def _block_of(cache: Any, q: Array, size: int, block: Array, softmax: Softmax) -> Softmax:
+    keys, values, position = cache
     slots = keys.shape[1]
-    size = min(max(BLOCK, slots // 8) if reversible else BLOCK, slots)
-    filled = -(-jnp.minimum(position, slots) // size)
-
-    def absorb(block: Array, softmax: Softmax) -> Softmax:
-        first = jnp.minimum(block * size, slots - size).astype(jnp.int32)  # the last block may overlap
-        slot = first + jnp.arange(size, dtype=jnp.int32)
-        back = 1 + (position - 1 - slot) % slots
-        ages = jnp.arange(len(q), dtype=jnp.int32)[:, None] + back[None]
-        visible = _within(ages, slots) & ((back <= position) & (slot >= block * size))[None]
-        k, v = (lax.dynamic_slice_in_dim(each, first, size, axis=1) for each in (keys, values))
-        return _absorb(softmax, q, k, v, visible)
-
-    def absorb_if_filled(softmax: Softmax, block: Array) -> tuple[Softmax, None]:
-        return lax.cond(block < filled, absorb, lambda _, same: same, block, softmax), None
-
-    if reversible:
-        return lax.scan(
-            jax.checkpoint(absorb_if_filled), softmax, jnp.arange(-(-slots // size), dtype=jnp.int32)
-        )[0]
-    return lax.fori_loop(jnp.int32(0), filled, absorb, softmax)
+    first = jnp.minimum(block * size, slots - size).astype(jnp.int32)  # the last block may overlap
+    slot = first + jnp.arange(size, dtype=jnp.int32)
+    back = 1 + (position - 1 - slot) % slots
+    ages = jnp.arange(len(q), dtype=jnp.int32)[:, None] + back[None]
+    visible = _within(ages, slots) & ((back <= position) & (slot >= block * size))[None]
+    k, v = (lax.dynamic_slice_in_dim(each, first, size, axis=1) for each in (keys, values))
+    return _absorb(softmax, q, k, v, visible)
 
 
-_absorb_cache = jax.custom_jvp(lambda *operands: _over_filled_blocks(*operands))
-_absorb_cache.defjvp(functools.partial(jax.jvp, functools.partial(_over_filled_blocks, reversible=True)))
+def _skipping_unfilled(
+    absorb: Callable[..., Softmax], softmax: Softmax, filled: Array, slots: int
+) -> Softmax:
+    """A loop of fixed length, which has a transpose. Few blocks, since each has a whole cache's cotangent."""
+    size = min(max(BLOCK, slots // 8), slots)
 
-_kernel = Kernel(sliding_attention, cpu="jssm.kernels.cpu.attention:sliding_attention")
+    @jax.checkpoint
+    def step(softmax: Softmax, block: Array) -> tuple[Softmax, None]:
+        return lax.cond(
+            block * size < filled, functools.partial(absorb, size, block), lambda same: same, softmax
+        ), None
+
+    return lax.scan(step, softmax, jnp.arange(-(-slots // size), dtype=jnp.int32))[0]
+
+
+_kernel = Kernel(
+    sliding_attention,
+    cpu="jssm.kernels.cpu.attention:sliding_attention",
+    accelerator="jssm.kernels.accelerator.attention:sliding_attention",
+)

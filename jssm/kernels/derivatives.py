@@ -68,7 +68,7 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: 
 def pulled_back(definition: Callable[..., Any]) -> Callable[..., Any]:
     """The definition of a kernel's backward pass, with None as the cotangent of an integer."""
 
-    def pullback(weights: Any, state: Any, operands: Any, **options: Any) -> Any:
+    def pullback(weights: Any, state: Any, operands: Any, /, **options: Any) -> Any:
         inputs, *cotangents = operands
         _, pull = jax.vjp(functools.partial(definition, weights, **options), state, inputs)
         return jax.tree.map(

@@ -20,13 +20,27 @@ from jax.tree_util import PyTreeDef
 
 from jssm.kernels.derivatives import pulled_back, tangents_of
 
-_plain = jax.make_user_context(os.environ.get("JSSM_PLAIN", "0") != "0")
+FORMS = "tuned", "plain", "accelerator", "pallas"
+
+_forms = jax.make_user_context(os.environ.get("JSSM_FORMS", "tuned"))
 _state_kept = jax.make_user_context(False)
 
 
-def plain(enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
-    """Within this context every kernel runs its `jax.numpy` definition. `JSSM_PLAIN=1` does the same."""
-    return _plain(enabled)
+def forms(name: str) -> contextlib.AbstractContextManager[Any]:
+    """Choose the kernels' forms within this context. `JSSM_FORMS` does the same.
+
+    tuned        those for the platform: the default
+    plain        the `jax.numpy` definitions
+    accelerator  those for a GPU or TPU, even on a CPU; `load` then lays weights out for one too
+    pallas       the same, with the Pallas kernel for Mamba-1's scan on one TPU chip
+    """
+    if name not in FORMS:
+        raise ValueError(f"there are no forms called {name!r}: choose from {', '.join(FORMS)}")
+    return _forms(name)
+
+
+def for_accelerator() -> bool:
+    return _forms.value in ("accelerator", "pallas") or jax.default_backend() != "cpu"
 
 
 def state_kept(kept: bool) -> contextlib.AbstractContextManager[Any]:
@@ -48,19 +62,21 @@ class Kernel:
     """
 
     definition: Callable[..., Any]
-    cpu: str
+    cpu: str | None = None
+    accelerator: str | None = None
+    pallas: str | None = None
     cpu_pullback: str | None = None
 
     @functools.cached_property
     def pullback(self) -> "Kernel":
-        return Kernel(pulled_back(self.definition), str(self.cpu_pullback))
+        return Kernel(pulled_back(self.definition), self.cpu_pullback)
 
-    def __call__(self, weights: Any, state: Any, inputs: Any, **options: Any) -> Any:
-        if _plain.value:
+    def __call__(self, weights: Any, state: Any, inputs: Any, /, **options: Any) -> Any:
+        if _forms.value == "plain":
             return self.definition(weights, state, inputs, **options)
         operands, tree = jax.tree.flatten((weights, state, inputs))
         operands = [jnp.asarray(operand) for operand in operands]
-        call = _Call(self, tree, tuple(options.items()), in_place=not _state_kept.value)
+        call = _Call(self, tree, tuple(options.items()), not _state_kept.value, _forms.value)
         results = _results(call, tuple(jax.typeof(operand) for operand in operands))
         return jax.tree.unflatten(jax.tree.structure(results), _kernel_p.bind(*operands, call=call))
 
@@ -73,6 +89,7 @@ class _Call:
     tree: PyTreeDef
     options: tuple[tuple[str, Any], ...]
     in_place: bool
+    forms: str
     batched: tuple[bool, ...] = ()  # which operands lead with the batch axis, if there is one
 
     def __repr__(self) -> str:
@@ -96,15 +113,17 @@ class _Call:
         def one(primals: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Any:
             weights, state, inputs = self.tree.unflatten(primals)
             operands = inputs, *results.unflatten(cotangents)
-            with plain(False), state_kept(True):
+            with forms(self.forms), state_kept(True):
                 pulled = self.kernel.pullback(weights, state, operands, **dict(self.options))
             return self.tree.flatten_up_to((jax.tree.map(lambda _: None, weights), *pulled))
 
         axes = [0 if batched else None for batched in self.batched]
         return (jax.vmap(one, (axes, 0)) if axes else one)(list(primals), cotangents)
 
-    def on_cpu(self, *operands: jax.Array) -> list[jax.Array]:
-        form = functools.partial(pkgutil.resolve_name(self.kernel.cpu), in_place=self.in_place)
+    def tuned(self, name: str | None, *operands: jax.Array) -> list[jax.Array]:
+        if name is None:
+            return self.definition(*operands)
+        form = functools.partial(pkgutil.resolve_name(name), in_place=self.in_place)
         try:
             return jax.tree.leaves(self.run(form, *operands))
         except UncoveredError:
@@ -131,15 +150,13 @@ def _run_eagerly(*operands: jax.Array, call: _Call) -> list[jax.Array]:
         return _compiled(*operands, call=dataclasses.replace(call, in_place=False))
 
 
-def _lower(context: Any, *operands: Any, call: _Call) -> Any:
-    return mlir.lower_fun(call.definition)(context, *operands)
-
-
-def _lower_for_cpu(context: Any, *operands: Any, call: _Call) -> Any:
+def _lower(platform: str | None, context: Any, *operands: Any, call: _Call) -> Any:
     # XLA cannot partition a foreign call, and would gather every operand for it.
-    axes = context.module_context.axis_context
-    one_device = isinstance(axes, mlir.ShardingContext) and axes.num_devices == 1
-    return mlir.lower_fun(call.on_cpu if one_device else call.definition)(context, *operands)
+    axes, name = context.module_context.axis_context, call.kernel.accelerator
+    if isinstance(axes, mlir.ShardingContext) and axes.num_devices == 1:
+        foreign = {("cpu", "tuned"): call.kernel.cpu, ("tpu", "pallas"): call.kernel.pallas}
+        name = foreign.get((str(platform), call.forms)) or name
+    return mlir.lower_fun(functools.partial(call.tuned, name))(context, *operands)
 
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: _Call) -> tuple[Any, Any]:
@@ -187,7 +204,7 @@ _kernel_p = Primitive("jssm_kernel")
 _kernel_p.multiple_results = True
 _kernel_p.def_impl(_run_eagerly)
 _kernel_p.def_abstract_eval(_abstract_eval)
-mlir.register_lowering(_kernel_p, _lower)
-mlir.register_lowering(_kernel_p, _lower_for_cpu, platform="cpu")
+for _platform in (None, "cpu", "tpu"):
+    mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)
 ad.primitive_jvps[_kernel_p] = _jvp
 batching.fancy_primitive_batchers[_kernel_p] = _batch

@@ -8,7 +8,9 @@ All types are one formula, in which a group is 16 or 32 neighbouring weights of 
 import dataclasses
 import functools
 import itertools
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 PANEL = 32
 """Rows are kept in panels of this many, interleaved so that one vector load reads a word of each row."""
@@ -35,6 +37,17 @@ class Integers:
     def bits(self) -> int:
         return 8 if self.table else sum(plane.bits for plane in self.planes)
 
+    def unsigned(self, blocks: Any, numpy: Any) -> Any:
+        """Before `zero` is taken off, from bytes along the middle of three axes, by NumPy or `jax.numpy`."""
+        value, filled = np.uint8(128 * self.twos_complement), 0
+        for plane in self.planes:
+            byte, bit = np.divmod(np.array(plane.positions, np.int32), 8)
+            value = (
+                blocks[:, byte] >> bit.astype(np.uint8)[None, :, None] & 2**plane.bits - 1
+            ) << filled ^ value
+            filled += plane.bits
+        return numpy.array(self.table, np.uint8)[value] if self.table else value
+
 
 @dataclasses.dataclass(frozen=True)
 class Float:
@@ -56,6 +69,12 @@ class Layout:
     def weights(self) -> int:
         """Weights in a block."""
         return len(self.codes.planes[0].positions)
+
+    @property
+    def factors(self) -> list[list[Float | Integers]]:
+        """Those of a code's scale, and those of the offset."""
+        pairs = (self.scale, self.subscales), (self.offset, self.suboffsets)
+        return [[factor for factor in pair if factor] for pair in pairs]
 
     @property
     def _planes(self) -> list[Plane]:

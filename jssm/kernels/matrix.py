@@ -5,7 +5,6 @@ import functools
 import math
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,11 +13,8 @@ from jaxtyping import Array, Float, Int, UInt8
 from jssm.kernels import layouts, routing
 from jssm.kernels.dispatch import Kernel
 from jssm.kernels.layouts import LAYOUTS, PANEL, Layout
-from jssm.kernels.shapes import pad_to_multiple, require_shape
+from jssm.kernels.shapes import einsum, pad_to_multiple, require_shape
 from jssm.pytree import pytree, static
-
-TILES_AT_ONCE = 16
-"""How many experts the definition holds dequantized."""
 
 
 @pytree
@@ -85,12 +81,7 @@ def _byte_order(layout: Layout) -> Int[np.ndarray, "PANEL bytes"]:
 
 def _dequantize(layout: Layout, blocks: UInt8[Array, "a bytes b"], dtype: Any) -> Float[Array, "a weights b"]:
     def integers(spec: layouts.Integers) -> Array:
-        value, filled = jnp.uint8(128 if spec.twos_complement else 0), 0
-        for plane in spec.planes:
-            byte, bit = np.divmod(np.array(plane.positions, np.int32), 8)
-            value ^= (blocks[:, byte] >> bit.astype(np.uint8)[None, :, None] & 2**plane.bits - 1) << filled
-            filled += plane.bits
-        return (jnp.array(spec.table)[value] if spec.table else value).astype(dtype) - spec.zero
+        return spec.unsigned(blocks, jnp).astype(dtype) - spec.zero
 
     def per_weight(number: layouts.Float, factors: layouts.Integers | None) -> Array:
         # Joined by hand: XLA folds a constant's widening bitcast wrongly.
@@ -112,30 +103,15 @@ def product(
     rows, columns = matrix.shape
     _check_data(matrix)
     require_shape("x", x, (*x.shape[:-1], columns))
-    y = jnp.einsum("pkr,...k->...pr", matrix.panels(x.dtype), x, precision=lax.Precision.HIGHEST)
+    y = einsum("pkr,...k->...pr", matrix.panels(x.dtype), x)
     return state, lax.collapse(y, -2)[..., :rows]
 
 
 def routed_product(matrix: Matrix, state: None, inputs: tuple[Array, Array]) -> tuple[None, Array]:
-    """y[..., j] = W[experts[..., j]] x[..., j]. Tokens go in tiles, for each of which one expert is read."""
-    (stack, rows, columns), (x, experts) = matrix.shape, inputs
     _check_data(matrix)
-    require_shape("x", x, (*experts.shape, columns), (*experts.shape[:-1], 1, columns))
-    tile = 1 << (max(experts.size // stack, 1).bit_length() - 1)
-    places, runs = routing.by_expert(experts.ravel(), stack, tile)
-    starts = jnp.arange(0, len(places), tile, dtype=jnp.int32)
-    owners = runs[jnp.searchsorted(runs[:, 2], starts, side="right").clip(max=len(runs) - 1), 0]
-    tiles = x.reshape(-1, columns)[places // (experts.shape[-1] // x.shape[-2])].reshape(-1, tile, columns)
-
-    @jax.checkpoint
-    def multiply(operands: tuple[Array, Array]) -> Array:
-        data, x = operands
-        return product(dataclasses.replace(matrix, data=data, shape=(rows, columns)), None, x)[1]
-
-    chosen = matrix.data.reshape(stack, -1, *matrix.data.shape[1:])[owners]
-    results = lax.map(multiply, (chosen, tiles), batch_size=TILES_AT_ONCE).reshape(-1, rows)
-    y = jnp.zeros((experts.size, rows), x.dtype).at[places].add(results, wrap_negative_indices=False)
-    return state, y.reshape(*experts.shape, rows)
+    data = matrix.data.reshape(matrix.shape[0], -1, *matrix.data.shape[1:])
+    stack = dataclasses.replace(matrix, data=data, shape=matrix.shape[1:])
+    return state, routing.by_tiles(lambda one, x: product(one, None, x)[1], stack, *inputs)
 
 
 def _check_data(matrix: Matrix) -> None:

@@ -1,12 +1,19 @@
 """Sorting tokens into tiles that each meet one expert's matrix."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jssm.kernels.shapes import require_shape
+
 UNUSED = -1
+
+TILES_AT_ONCE = 16
+"""How many experts `by_tiles` holds dequantized."""
 
 
 class Schedule(NamedTuple):
@@ -39,3 +46,24 @@ def in_order(count: int, tile: int, run: int) -> Schedule:
     slots = np.arange(count + -count % tile, dtype=np.int32)
     runs = [(0, first, min(first + run, len(slots))) for first in range(0, count, run)]
     return Schedule(np.where(slots < count, slots, UNUSED), np.array(runs, np.int32))
+
+
+def by_tiles(
+    multiply: Callable[[Any, Array], Array], stack: Any, x: Array, experts: Int[Array, "*T k"]
+) -> Array:
+    """y[..., j] = multiply(stack[experts[..., j]], x[..., j]), reading one expert for each tile."""
+    count, (rows, columns) = len(jax.tree.leaves(stack)[0]), stack.shape[-2:]
+    require_shape("x", x, (*experts.shape, columns), (*experts.shape[:-1], 1, columns))
+    tile = 1 << (max(experts.size // count, 1).bit_length() - 1)
+    places, runs = by_expert(experts.ravel(), count, tile)
+    starts = jnp.arange(0, len(places), tile, dtype=jnp.int32)
+    owners = runs[(runs[None, :, 2] <= starts[:, None]).sum(axis=1).clip(max=len(runs) - 1), 0]
+    tiles = x.reshape(-1, columns)[places // (experts.shape[-1] // x.shape[-2])].reshape(-1, tile, columns)
+    pairs = jax.tree.map(lambda each: each[owners], stack), tiles
+    results = jax.lax.map(jax.checkpoint(lambda pair: multiply(*pair)), pairs, batch_size=TILES_AT_ONCE)
+    y = (
+        jnp.zeros((experts.size, rows), x.dtype)
+        .at[places]
+        .add(results.reshape(-1, rows), wrap_negative_indices=False)
+    )
+    return y.reshape(*experts.shape, rows)

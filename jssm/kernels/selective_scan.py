@@ -1,6 +1,8 @@
 """The selective scan of both Mamba generations. T tokens, H heads, P head width, N state size, G groups."""
 
 import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,15 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jssm.kernels.dispatch import Kernel
-from jssm.kernels.shapes import along_last, in_chunks, require_axes, require_shape, valid_count, zero_padding
+from jssm.kernels.shapes import (
+    along_last,
+    einsum,
+    in_chunks,
+    require_axes,
+    require_shape,
+    valid_count,
+    zero_padding,
+)
 
 CHUNK = 32
 """Tokens that the matrix form takes at once."""
@@ -18,8 +28,6 @@ STEPWISE = 8
 
 State = Float[Array, "H P N"]
 Inputs = tuple[Array, Array, Array, Array]
-
-_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def scan_step(a: Array, state: State, inputs: Inputs) -> tuple[State, Float[Array, "H P"]]:
@@ -39,6 +47,7 @@ def scan(
     skip: Float[Array, " H"] | None = None,
     gate: Float[Array, "T H P"] | None = None,
     decay: Float[Array, "T H"] | Float[Array, "T H N"] | None = None,
+    operands: str | None = None,
 ) -> tuple[State, Float[Array, "T H P"]]:
     """Run the recurrence over inputs x (T, H, P), dt (T, H), b and c (T, G, N). With g = h // (H / G):
 
@@ -46,7 +55,8 @@ def scan(
         S[h, p, n] = exp(delta[h] a[h, n]) S[h, p, n] + delta[h] x[h, p] b[g, n]
         y[h, p]    = (sum_n S[h, p, n] c[g, n] + skip[h] x[h, p]) silu(gate[h, p])
 
-    If `decay` is given, it stands for exp(delta a), and dt is delta itself.
+    If `decay` is given, it stands for exp(delta a), and dt is delta itself. `operands="bfloat16"` lets the
+    matrix form round its factors, but never the state or the decay.
 
     Arithmetic is float32, or float64 for a float64 state. Tokens from `length` on leave the state alone
     and give zeros.
@@ -57,7 +67,7 @@ def scan(
     weights, state, streams = jax.tree.map(
         lambda x: jnp.asarray(x, dtype), (weights, state, (*inputs, gate, decay))
     )
-    return _kernel(weights, state, (*streams, valid_count(length, len(streams[0]))))
+    return _kernel(weights, state, (*streams, valid_count(length, len(streams[0]))), operands=operands)
 
 
 def discretize(a: Array, dt_bias: Float[Array, " H"] | None, dt: Float[Array, "T H"]) -> tuple[Array, Array]:
@@ -84,6 +94,9 @@ def selective_scan(
     weights: tuple[Array, Array, Array],
     state: State,
     inputs: tuple[Array, Array, Array, Array, Array | None, Array | None, Int[Array, ""]],
+    *,
+    operands: str | None = None,
+    recur: Callable[..., tuple[State, Array]] | None = None,
 ) -> tuple[State, Float[Array, "T H P"]]:
     (a, dt_bias, skip), (x, dt, b, c, gate, decay, length) = weights, inputs
     heads, width, size = require_axes("the state", state, "HPN")
@@ -104,18 +117,34 @@ def selective_scan(
     if decay is not None:
         require_shape("decay", decay, (steps, *a.shape))
         decay = jnp.where(zero_padding(jnp.ones(decay.shape, bool), length), decay, 1)
-    if a.ndim == 1 and steps > 1 and decay is None:
-        chunks = tuple(in_chunks(each, min(steps, CHUNK)) for each in (x, delta, b, c))
-        state, y = lax.scan(functools.partial(_advance_chunk, a), state, chunks)
-        y = lax.collapse(y, 0, 2)[:steps]
-    else:
-        state, y = lax.scan(jax.checkpoint(functools.partial(_advance, a)), state, (x, delta, b, c, decay))
+    state, y = (recur or recurrence)(a, state, (x, delta, b, c, decay), operands)
 
     y += skip[None, :, None] * x
     if gate is not None:
         require_shape("gate", gate, x.shape)
         y *= jax.nn.silu(zero_padding(gate, length))
     return state, y
+
+
+def recurrence(
+    a: Array, state: State, tokens: Any, operands: str | None, chunk: int = CHUNK
+) -> tuple[State, Array]:
+    """S C for each token, from x, delta, b, c and any given decay."""
+    *streams, decay = tokens
+    if len(streams[0]) == 1:
+        state, y = _advance(a, state, jax.tree.map(lambda each: each[0], tokens))
+        return state, y[None]
+    if a.ndim == 1 and decay is None and len(streams[0]):
+        return by_chunks(functools.partial(_advance_chunk, a, operands), state, streams, chunk)
+    return lax.scan(jax.checkpoint(functools.partial(_advance, a)), state, tokens)
+
+
+def by_chunks(
+    advance: Callable[..., Any], state: State, streams: Sequence[Array], size: int
+) -> tuple[State, Array]:
+    steps = len(streams[0])
+    state, y = lax.scan(advance, state, tuple(in_chunks(each, min(steps, size)) for each in streams))
+    return state, lax.collapse(y, 0, 2)[:steps]
 
 
 def _advance(a: Array, state: State, token: tuple[Array, ...]) -> tuple[State, Float[Array, "H P"]]:
@@ -127,7 +156,9 @@ def _advance(a: Array, state: State, token: tuple[Array, ...]) -> tuple[State, F
     return state, jnp.sum(state * c, axis=-1)
 
 
-def _advance_chunk(a: Array, state: State, chunk: tuple[Array, ...]) -> tuple[State, Float[Array, "T H P"]]:
+def _advance_chunk(
+    a: Array, operands: str | None, state: State, chunk: tuple[Array, ...]
+) -> tuple[State, Float[Array, "T H P"]]:
     """The same recurrence as matrix products, which one decay for each head allows."""
     x, delta, b, c = chunk
     steps, heads, width = x.shape
@@ -141,17 +172,19 @@ def _advance_chunk(a: Array, state: State, chunk: tuple[Array, ...]) -> tuple[St
     between = jnp.tril(jnp.exp(spans))
     since_start = jnp.exp(jnp.cumsum(rates, axis=-1))
 
-    mixing = between * _einsum("ign,jgn->gij", c, b)[:, None]
-    y = _einsum("ghij,jghp->ighp", mixing, drive)
-    y += _einsum("ghpn,ign,ghi->ighp", start, c, since_start)
-    end = since_start[..., -1, None, None] * start
-    end += _einsum("ghj,jghp,jgn->ghpn", between[..., -1, :], drive, b)
+    multiply = functools.partial(einsum, operands=operands)
+    left, since = (each.transpose(2, 0, 1)[..., None] for each in (between[..., -1, :], since_start))
+    mixing = between * multiply("ign,jgn->gij", c, b)[:, None]
+    y = multiply("ghij,jghp->ighp", mixing, drive) + since * multiply("ghpn,ign->ighp", start, c)
+    end = since_start[..., -1, None, None] * start + multiply("jghp,jgn->ghpn", left * drive, b)
     return end.reshape(state.shape), y.reshape(x.shape)
 
 
 _kernel = Kernel(
     selective_scan,
     cpu="jssm.kernels.cpu.selective_scan:selective_scan",
+    accelerator="jssm.kernels.accelerator.selective_scan:selective_scan",
+    pallas="jssm.kernels.accelerator.pallas_scan:selective_scan",
     cpu_pullback="jssm.kernels.cpu.pullbacks.selective_scan:selective_scan",
 )
 _steps_kernel = Kernel(steps_of, cpu="jssm.kernels.cpu.steps:steps_of")

@@ -1,4 +1,4 @@
-"""Checking, padding and masking, as all kernels do them."""
+"""Checking, padding, masking and multiplying, as all kernels do them."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Int
@@ -47,3 +47,11 @@ def zero_padding(array: Array, length: Int[Array, ""]) -> Array:
     """Zero everything from step `length` on, whatever it held."""
     valid = jnp.arange(len(array), dtype=jnp.int32) < length
     return jnp.where(jnp.expand_dims(valid, range(1, array.ndim)), array, jnp.zeros((), array.dtype))
+
+
+def einsum(subscripts: str, *arrays: Array, operands: str | None = None) -> Array:
+    """Exact in the arrays' dtype, which accelerators are not by default; or with coarser `operands`."""
+    if operands is None:
+        return jnp.einsum(subscripts, *arrays, precision="highest")
+    coarse = (array.astype(operands) for array in arrays)
+    return jnp.einsum(subscripts, *coarse, preferred_element_type=arrays[-1].dtype)

@@ -55,7 +55,12 @@ class Attention:
 
     @property
     def head_width(self) -> int:
-        return self.out_proj.shape[1] // self.heads
+        return self.out_proj.shape[-1] // self.heads
+
+    @property
+    def ends(self) -> tuple[int, int]:
+        """Of the rows for q and for k."""
+        return self.heads * self.head_width, (self.heads + self.key_heads) * self.head_width
 
     def init_state(self, capacity: int | None, dtype: Any) -> Cache:
         wanted = capacity or self.window or DEFAULT_CAPACITY
@@ -64,11 +69,11 @@ class Attention:
         return Cache(keys, values, jnp.int32(0), sliding=slots == self.window)
 
     def __call__(self, cache: Cache, u: Stream, length: Length) -> tuple[Cache, Stream]:
-        qkv = jnp.concatenate([proj @ u for proj in self.qkv_projs], axis=1)
+        fused = len(self.qkv_projs) == 1
+        qkv = self.qkv_projs[0].split(u, self.ends) if fused else [proj @ u for proj in self.qkv_projs]
         if self.qkv_biases:
-            qkv += along_last(jnp.concatenate(self.qkv_biases), qkv)
-        qkv = qkv.reshape(len(u), -1, self.head_width)
-        q, k, v = jnp.split(qkv, [self.heads, self.heads + self.key_heads], axis=1)
+            qkv = [each + along_last(bias, each) for each, bias in zip(qkv, self.qkv_biases, strict=True)]
+        q, k, v = (each.reshape(len(u), -1, self.head_width) for each in qkv)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         if self.rotary:

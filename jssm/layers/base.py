@@ -26,6 +26,10 @@ class Recurrent:
     scan: Callable[..., tuple[Array, Array]] = static(default=scan, kw_only=True)
 
 
+def is_recurrent(node: Any) -> bool:
+    return isinstance(node, Recurrent)
+
+
 class Stateless:
     def init_state(self, capacity: int | None, dtype: Any) -> None:
         return None
@@ -44,7 +48,7 @@ class Norm:
 
 @pytree
 class RecurrentState:
-    conv: Float[Array, "K-1 C"]
+    conv: Any  # (K-1, C); for Mamba-2 on an accelerator, the three parts of that
     scan: Float[Array, "H P N"]
 
     @classmethod

@@ -52,11 +52,32 @@ class Experts(Stateless):
     shared: FeedForward | None = None
     to_latent: Linear | None = None  # (m, d), if the routed experts work at another width
     from_latent: Linear | None = None  # (d, m)
+    shards: int = static(default=1)
 
     def __call__(self, state: None, u: Stream, length: Length) -> tuple[None, Stream]:
         chosen, weights = self.router(u)
         x = self.to_latent @ u if self.to_latent else u
-        each = self.routed.apply(x[:, None], lambda linear, x: linear.routed(x, chosen))
-        y = sum((weights[:, i, None] * each[:, i] for i in range(self.router.used)), jnp.zeros_like(x))
+        y = (
+            self._by_shards(x, chosen, weights)
+            if self.shards > 1
+            else _weighted(self.routed, x, chosen, weights)
+        )
         y = self.from_latent @ y if self.from_latent else y
         return state, y + self.shared.apply(u) if self.shared else y
+
+    def _by_shards(self, x: Array, chosen: Array, weights: Array) -> Array:
+        """Each device sums over its own experts, so that no weight ever leaves it."""
+        count = self.router.proj.shape[0] // self.shards
+        own = jax.tree.map(lambda leaf: leaf.reshape(self.shards, count, *leaf.shape[1:]), self.routed)
+
+        def share(routed: FeedForward, shard: Array) -> Array:
+            return _weighted(routed, x, chosen % count, jnp.where(chosen // count == shard, weights, 0))
+
+        return jax.vmap(share)(own, jnp.arange(self.shards, dtype=chosen.dtype)).sum(axis=0)
+
+
+def _weighted(
+    routed: FeedForward, x: Array, chosen: Int[Array, "T k"], weights: Float[Array, "T k"]
+) -> Array:
+    each = routed.apply(x[:, None], lambda linear, x: linear.routed(x, chosen))
+    return sum((weights[:, i, None] * each[:, i] for i in range(chosen.shape[1])), jnp.zeros_like(x))

@@ -27,13 +27,15 @@ class FeedForward(Stateless):
     def __call__(self, state: None, u: Stream, length: Length) -> tuple[None, Stream]:
         return state, self.apply(u)
 
+    @property
+    def is_fused(self) -> bool:
+        return self.up.shape[-2] > self.down.shape[-1]
+
     def apply(self, u: Array, multiply: Callable[[Linear, Array], Array] = Linear.__matmul__) -> Array:
-        up = multiply(self.up, u)
-        if self.gate:
-            hidden = self.activation(multiply(self.gate, u)) * up
-        elif up.shape[-1] > self.down.shape[-1]:
-            gate, up = jnp.split(up, 2, axis=-1)
-            hidden = self.activation(gate) * up
+        if self.is_fused:
+            gate, up = self.up.split(u, [self.down.shape[-1]])
+        elif self.gate:
+            gate, up = multiply(self.gate, u), multiply(self.up, u)
         else:
-            hidden = self.activation(up)
-        return multiply(self.down, hidden)
+            return multiply(self.down, self.activation(multiply(self.up, u)))
+        return multiply(self.down, self.activation(gate) * up)

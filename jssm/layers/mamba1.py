@@ -30,7 +30,7 @@ class Mamba1(Recurrent):
 
     def __call__(self, state: RecurrentState, u: Stream, length: Length) -> tuple[RecurrentState, Stream]:
         rank, size = self.dt_proj.shape[1], self.a.shape[1]
-        x, z = jnp.split(self.in_proj @ u, 2, axis=1)
+        x, z = self.in_proj.split(u, [len(self.a)])
         history, x = conv(self.taps, state.conv, x, length, bias=self.conv_bias, silu=True)
         r, b, c = jnp.split(self.x_proj @ x, [rank, rank + size], axis=1)
         if self.norms:

@@ -48,6 +48,7 @@ def assert_agrees_however_fed(model, expected, tolerance):
     assert_close(logits, expected["logits"][lengths - 1], tolerance)
 
 
+@pytest.mark.parametrize("form", ["tuned", "accelerator"], indirect=True)
 @pytest.mark.parametrize("name", CASES)
 def test_in_one_call_in_pieces_token_by_token_and_ragged(form, case, name):
     path, lora, expected = case

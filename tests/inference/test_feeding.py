@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import jssm
-from jssm.inference.feeding import CHUNK
 from tests import oracle
 from tests.files import MAIN_SHAPES
 from tests.oracle import assert_close, assert_same
 
+CHUNK = jssm.Model.chunk
 TOKENS = np.random.default_rng(0).integers(301, size=3 * CHUNK + 1)
 
 

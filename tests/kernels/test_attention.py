@@ -48,6 +48,7 @@ def test_tokens_past_the_capacity_give_nan(form):
     assert np.isnan(y[10:]).all()
 
 
+@pytest.mark.parametrize("form", ["tuned", "plain", "accelerator"], indirect=True)
 def test_a_cache_of_several_blocks_and_its_gradient(form):
     cache, inputs = problem(700, 600, sliding=True)
     cache, _ = attend(cache, [each[:690] for each in inputs])
@@ -61,6 +62,7 @@ def test_a_cache_of_several_blocks_and_its_gradient(form):
     assert np.vdot(gradient, direction[690:]) == pytest.approx((ahead - behind) / 2e-6, rel=1e-4)
 
 
+@pytest.mark.parametrize("form", ["tuned", "plain", "accelerator"], indirect=True)
 def test_unfilled_blocks_are_never_read(form):
     cache, inputs = problem(12, 1024, sliding=False)
     poisoned = kernels.Cache(*(each.at[:, 256:].set(np.nan) for each in (cache.keys, cache.values)), 0, False)

@@ -58,7 +58,7 @@ def stack(trees):
 def test_the_tuned_form_runs_unless_switched_off(name):
     function = jax.jit(KERNELS[name])
     assert "jssm_cpu" in function.lower(*arguments(name, 0)).as_text()
-    with kernels.plain():
+    with kernels.forms("plain"):
         assert "jssm_cpu" not in function.lower(*arguments(name, 0)).as_text()
 
 
@@ -121,7 +121,7 @@ def test_derivatives_are_those_of_the_definition(name):
         return jax.jvp(jax.grad(in_a_loop), [floats], [floats])
 
     tuned = jax.jit(derivatives)(floats)
-    with kernels.plain():
+    with kernels.forms("plain"):
         assert_close(tuned, jax.jit(derivatives)(floats), 2e-3 if name == "quantized" else 1e-4)
 
 

@@ -21,7 +21,7 @@ def assert_tuned_pullback_agrees(function, *primals):
     assert (
         "_back" in (text := pull.lower(primals, cotangents).as_text(debug_info=True)) or "_transposed" in text
     )
-    with kernels.plain():
+    with kernels.forms("plain"):
         exact = pull(primals, cotangents)
     assert_close(pull(primals, cotangents), exact)
 

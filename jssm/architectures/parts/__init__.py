@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from jssm.formats.checkpoint import Checkpoint
 from jssm.layers.base import Mixer, Norm
@@ -73,7 +74,7 @@ def vocabulary_size(file: Checkpoint) -> int:
     return size
 
 
-def model(file: Checkpoint, blocks: list[Block], **scales: float) -> Model:
+def model(file: Checkpoint, blocks: list[Block], **scales: Any) -> Model:
     file.ignore("context_length", *LAYER_KEYS)
     shape = vocabulary_size(file), width(file)
     return Model(

@@ -34,7 +34,9 @@ from jssm.kernels.shapes import pad_to_multiple
 CHANNELS = 64  # for each task
 
 
-def selective_scan(weights: Any, state: jax.Array, inputs: Any, *, in_place: bool) -> Any:
+def selective_scan(
+    weights: Any, state: jax.Array, inputs: Any, *, in_place: bool, operands: Any = None
+) -> Any:
     (a, dt_bias, skip), (x, dt, b, c, gate, decay, length) = weights, inputs
     (heads, width, size), (steps, groups, _) = state.shape, b.shape
     if state.size == 0 or steps == 0:

@@ -35,7 +35,7 @@ CHANNELS = 128  # for each task
 AHEAD = 4  # steps to prefetch
 
 
-def selective_scan(weights: Any, state: jax.Array, operands: Any, *, in_place: bool) -> Any:
+def selective_scan(weights: Any, state: jax.Array, operands: Any, /, **options: Any) -> Any:
     (x, dt, b, c, gate, decay, length), end_bar, y_bar = operands
     (heads, width, size), (steps, groups, _) = state.shape, b.shape
     if gate is None or decay is not None or size % LANES or size > MAX_SIZE or not x.size:

@@ -1,0 +1,40 @@
+"""From what a user calls a mesh to one of this run's devices."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+
+import jax
+from jax.sharding import Mesh
+
+from jssm import sharding
+from jssm.formats.configs import FOLDER
+
+MeshSource = Mesh | str | os.PathLike[str]
+
+
+def find_mesh(mesh: MeshSource) -> Mesh:
+    """A mesh, its sizes as "2x4" (data by model), a name in `configs/meshes`, or the path of such a file."""
+    if isinstance(mesh, Mesh):
+        return sharding.checked(mesh)
+    sizes = mesh_sizes(os.fspath(mesh))
+    if sizes[0] * sizes[1] > jax.device_count():
+        raise ValueError(
+            f"a {sizes[0]}x{sizes[1]} mesh needs more than the {jax.device_count()} devices that JAX sees"
+        )
+    return sharding.checked(jax.make_mesh(sizes, ("data", "model")))
+
+
+def mesh_sizes(name: str) -> tuple[int, int]:
+    if given := re.fullmatch(r"([1-9]\d*)x([1-9]\d*)", name):
+        return int(given[1]), int(given[2])
+    known = {path.stem: path for path in sorted((FOLDER / "meshes").glob("*.toml"))}
+    if not (path := known.get(name, Path(name))).is_file():
+        raise ValueError(
+            f"there is no mesh {name!r}: give sizes such as 2x4, a file, or one of {', '.join(known)}"
+        )
+    sizes = {"data": 1, "model": 1} | tomllib.loads(path.read_text("utf-8-sig"))
+    if len(sizes) > 2 or not all(type(size) is int and size > 0 for size in sizes.values()):
+        raise ValueError(f"{path} must hold only `data` and `model`, each a count of devices")
+    return sizes["data"], sizes["model"]

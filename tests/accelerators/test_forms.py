@@ -1,0 +1,190 @@
+"""What can be known of the accelerator forms without an accelerator."""
+
+import dataclasses
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental.pallas import tpu
+from jax.extend.core import jaxprs_in_params
+
+import jssm
+from jssm import analysis, kernels
+from jssm.architectures.synthetic import abstract_model
+from jssm.benchmark.ours import operations_per_token
+from jssm.formats import packing, planes
+from jssm.formats.configs import configs
+from jssm.formats.fingerprint import fingerprint
+from jssm.inference.decoding import Cursor, decode
+from jssm.inference.requests import Settings
+from jssm.kernels.accelerator import pallas_scan
+from jssm.states import bytes_of
+from tests import files, oracle
+from tests.oracle import assert_close, assert_same
+
+TOKENS = np.random.default_rng(0).integers(301, size=150)
+
+
+@pytest.fixture(autouse=True)
+def accelerator_forms():
+    with kernels.forms("accelerator"):
+        yield
+
+
+def scan_problem(heads, width, steps):
+    random = np.random.default_rng(0)
+    draw = lambda *shape: random.standard_normal(shape, np.float32)  # noqa: E731
+    a = -np.exp(2 * (draw(heads) if width > 1 else draw(heads, 16)))
+    return (
+        a,
+        draw(heads, width, 16),
+        (draw(steps, heads, width), draw(steps, heads) - 3, *draw(2, steps, 1, 16)),
+    )
+
+
+@pytest.mark.parametrize("tensor_type", sorted(packing.READABLE))
+def test_planes_hold_every_type_without_loss(tensor_type):
+    rows = files.random_rows(tensor_type, 5, 512)
+    planar = planes.to_planar(tensor_type, rows)
+    assert_same(jax.jit(lambda planar: planar.to_array())(planar), packing.dequantize(tensor_type, rows))
+    if tensor_type not in packing.TABULATED:
+        assert planes.from_planar(planar).tobytes() == rows.tobytes()
+    assert not tensor_type.startswith("Q4") or bytes_of(planar) < 1.03 * rows.nbytes
+
+
+@pytest.mark.parametrize("width", [1, 8])
+def test_scans_hand_over_between_chunks(width):
+    problem = scan_problem(6, width, 3 * 128 + 1)
+    assert_close(jax.jit(kernels.scan)(*problem), oracle.scan(*problem))
+
+
+def test_the_pallas_scan_in_the_interpreter():
+    a, state, inputs = problem = scan_problem(520, 1, 130)
+    with tpu.force_tpu_interpret_mode():
+        results = pallas_scan.selective_scan(
+            (a, *jnp.zeros((2, 520))), state, (*inputs, None, None, 130), in_place=False
+        )
+    assert_close(results, oracle.scan(*problem))
+
+
+@pytest.mark.parametrize("forms", ["tuned", "pallas"])
+def test_the_pallas_scan_lowers_for_a_tpu_only_by_name(forms):
+    with kernels.forms(forms):
+        exported = jax.export.export(jax.jit(kernels.scan), platforms=["tpu"])(*scan_problem(520, 1, 130))
+    assert ("tpu_custom_call" in exported.mlir_module()) == (forms == "pallas")
+
+
+@pytest.mark.parametrize("shape", [*files.MAIN_SHAPES, *files.HYBRIDS, "nemotron"])
+def test_exports_have_no_cpu_kernel_or_callback(tiny, shape):
+    model = jssm.load(tiny(shape, "Q4_0"))
+    state, batch = (
+        jax.eval_shape(functools.partial(jssm.init_state, model, rows, 512)) for rows in (None, 1)
+    )
+    cursor = Cursor.after(TOKENS, Settings(), 301)
+
+    def gradient(model, state):
+        floats, rest = jssm.partition((model, state))
+        return jax.grad(lambda floats: jssm.prefill(*jssm.combine(floats, rest), TOKENS)[1][0])(floats)
+
+    def everything(model, state, batch):
+        loop = decode(model, batch, cursor, np.ones(1, bool), np.zeros(301, bool), 5)
+        return jssm.step(model, state, 1), jssm.prefill(model, state, TOKENS), loop, gradient(model, state)
+
+    with kernels.forms("tuned"):  # as on a machine that has the accelerator
+        text = jax.export.export(jax.jit(everything), platforms=["tpu", "cuda"])(
+            model, state, batch
+        ).mlir_module()
+    assert not [
+        name for name in re.findall(r"custom_call @(\w+)", text) if "jssm" in name or "callback" in name
+    ]
+    assert "precision = [HIGHEST, HIGHEST]" in text
+    assert "precision = [DEFAULT" not in text
+
+
+@pytest.mark.parametrize("forms", ["tuned", "accelerator"])
+def test_dense_and_bfloat16_by_choice(tiny, forms):
+    path = tiny("mamba2", "Q8_0")
+    for options, tolerance in [
+        ({"dense": "float32"}, 1e-5),
+        ({"dense": "bfloat16", "precision": "bfloat16"}, 3e-2),
+    ]:
+        with kernels.forms(forms):
+            model = jssm.load(path, **options)
+            state, logits = jax.jit(jssm.forward)(model, jssm.init_state(model), TOKENS)
+        assert_close(logits, oracle.Model(path).logits(TOKENS), tolerance)
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(model)} == {"float32", options["dense"]}
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} == {"float32"}
+
+
+def test_files_states_and_analysis_do_not_depend_on_the_layout(tiny, tmp_path):
+    path = tiny("falcon-h1", "Q4_0")
+    stacked = jssm.load(path)
+    with kernels.forms("tuned"):
+        usual = jssm.load(path)
+        expected = analysis.run(usual, None, TOKENS[:9], record="dt")
+    jssm.save(tmp_path / "model", stacked)
+    jssm.save(tmp_path / "usual", usual)
+    assert (tmp_path / "model").read_bytes() == (tmp_path / "usual").read_bytes()
+    assert fingerprint(stacked) == fingerprint(usual)
+
+    result = analysis.run(stacked, None, TOKENS[:9], record="dt")
+    assert_close((result.logits, result.traces), (expected.logits, expected.traces), 2e-3)
+    jssm.save_state(tmp_path / "state", stacked, result.state)
+    assert_same(jssm.load_state(tmp_path / "state", stacked), result.state)
+    assert_close(jssm.load_state(tmp_path / "state", usual), expected.state, 2e-3)
+
+
+def test_the_program_does_not_grow_with_depth():
+    sizes = []
+    for repeats in (2, 20):
+        config = files.SHAPES["granite-moe"]
+        keys = {"block_count": 2 * repeats, "attention.head_count_kv": [0, 2] * repeats}
+        model = abstract_model(dataclasses.replace(config, keys=config.keys | keys), "Q8_0", "1x1")
+        sizes.append(
+            jax.jit(jssm.step).lower(model, jax.eval_shape(jssm.init_state, model), 1).as_text().count("\n")
+        )
+    assert sizes[0] == sizes[1]
+
+
+def operations(jaxpr):
+    """Two for each multiply-add of a product, and one for each result of any other arithmetic."""
+    total = 0
+    for equation in jaxpr.eqns:
+        name, params, shapes = (
+            equation.primitive.name,
+            equation.params,
+            [each.aval for each in equation.invars],
+        )
+        if name == "jssm_kernel":
+            total += operations(
+                jax.make_jaxpr(functools.partial(params["call"].tuned, params["call"].kernel.accelerator))(
+                    *shapes
+                )
+            )
+        elif name == "dot_general":
+            summed = math.prod(shapes[0].shape[axis] for axis in params["dimension_numbers"][0][0])
+            total += 2 * summed * equation.outvars[0].aval.size
+        elif inner := list(jaxprs_in_params(params)):
+            assert name != "while"
+            total += params.get("length", 1) * sum(map(operations, inner))
+        elif name not in ("broadcast_in_dim", "reshape", "transpose", "squeeze", "dynamic_update_slice"):
+            total += max(each.aval.size for each in equation.outvars)
+    return total
+
+
+@pytest.mark.parametrize("name", ["mamba2-2.7b", "mamba-codestral-7b"])
+def test_a_large_prefill_wastes_few_operations_and_needs_no_more_memory_for_a_longer_prompt(name):
+    model = abstract_model(configs()[name], "Q4_0", "1x1")
+    state = jax.eval_shape(jssm.init_state, model)
+    short, long = (
+        jax.jit(jssm.prefill).trace(model, state, np.zeros(count, np.int32)) for count in (2048, 32768)
+    )
+    scan = 4 * state[0].pattern[0].scan.size
+    own = operations_per_token(model, with_head=False) + scan
+    assert 1 < operations(short.jaxpr) / (2048 * own) < 1.2
+    small, large = (each.lower().compile().memory_analysis().temp_size_in_bytes for each in (short, long))
+    assert large < 1.01 * small
