@@ -1,9 +1,12 @@
 """What this process may use."""
 
+import math
+import os
 from pathlib import Path
 from typing import Any
 
 import jax
+import loky
 import numpy as np
 import psutil
 from jax.experimental import multihost_utils
@@ -47,3 +50,16 @@ def agreed(value: Any) -> Any:
             0
         ]
     )
+
+
+def bytes_on_one_device(abstract: Any) -> int:
+    def size(leaf: Any) -> int:
+        shape = leaf.sharding.shard_shape(leaf.shape) if leaf.sharding else leaf.shape
+        return math.prod(shape) * jax.dtypes.itemsize_bits(leaf.dtype) // 8
+
+    return sum(map(size, jax.tree.leaves(abstract)))
+
+
+def thread_count() -> int:
+    """The cores that this process may use, counting a container's quota. `JSSM_THREADS` overrides it."""
+    return int(os.environ.get("JSSM_THREADS") or loky.cpu_count())

@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from jssm.kernels import Cache
 from jssm.layers.base import RecurrentState
+from jssm.machine import require_memory
 from jssm.model import Model, Stacked, State, unstacked
 
 
@@ -31,20 +32,21 @@ def init_state(
     if jnp.dtype(dtype) not in (jnp.float32, jax.dtypes.canonicalize_dtype(jnp.float64)):
         raise ValueError(f"the state must be float32, or float64 with jax_enable_x64, not {jnp.dtype(dtype)}")
 
-    return (_empty if model.mesh is None else _compiled_empty)(model, batch, capacity, jnp.dtype(dtype))
+    if model.mesh is None and not isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer):
+        size = bytes_of(abstract_state(model, batch, capacity, dtype))
+        require_memory(size, "this state", "give a smaller batch or capacity")
+    return _empty(model, batch, capacity, jnp.dtype(dtype))
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _empty(model: Model, batch: int | None, capacity: int | None, dtype: Any) -> State:
     one = functools.partial(model.empty_state, capacity, dtype)
     return model.sharded(one() if batch is None else jax.vmap(one, axis_size=batch)(), batch is not None)
 
 
-_compiled_empty = jax.jit(_empty, static_argnums=(1, 2, 3))
-
-
 def abstract_state(model: Model, batch: int | None, capacity: int | None, dtype: Any = jnp.float32) -> State:
     """The shapes of `init_state`."""
-    return _compiled_empty.eval_shape(model, batch, capacity, jnp.dtype(dtype))
+    return _empty.eval_shape(model, batch, capacity, jnp.dtype(dtype))
 
 
 def check_state(model: Model, state: State, batch: int | None = None, dtype: Any = None) -> None:

@@ -144,9 +144,9 @@ def random_matrix(tensor_type, rows, columns, seed=0):
     return Matrix(jnp.asarray(data), (rows, columns), layout), exact
 
 
-def run_python(*arguments, stdin=None, **environment):
+def run_python(*arguments, stdin=None, status=0, **environment):
     command = [sys.executable, *map(str, arguments)]
     options = {"cwd": ROOT, "env": os.environ | environment, "capture_output": True, "timeout": 600}
     result = subprocess.run(command, input=stdin, encoding="utf-8", check=False, **options)
-    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.returncode == status, result.stdout + result.stderr
     return result

@@ -17,8 +17,9 @@ from jssm.formats.placing import Placement, place
 from jssm.formats.reader import Header
 from jssm.formats.sources import Source
 from jssm.formats.splits import read_model_header
-from jssm.formats.weights import as_dense, read_weights
+from jssm.formats.weights import abstract_weights, as_dense, read_weights
 from jssm.kernels.dispatch import for_accelerator
+from jssm.machine import bytes_on_one_device, require_memory
 from jssm.model import Model
 
 BUILDERS: dict[str, Callable[[Checkpoint], Model]] = {
@@ -51,6 +52,10 @@ def open_checkpoint(
         raise ValueError(f"activation_bits must be 8 or 16, not {activation_bits}")
     if header.metadata.get("general.type", str, "model") == "adapter":
         raise ModelError(f"{header.path} is an adapter: give it as lora, beside the model that it adapts")
+    if not header.tensors:
+        raise ModelError(
+            f"{header.path} holds only a vocabulary, for load_tokenizer: use the model's own file"
+        )
     file = Checkpoint(header.metadata, header.tensors, activation_bits)
     if sliding_window is not None:
         file.rewrite({"attention.sliding_window": operator.index(sliding_window)})
@@ -84,6 +89,20 @@ def load(
     skeleton = outline(open_checkpoint(read_model_header(source), sliding_window, activation_bits))
     skeleton = outline_adapters(skeleton, lora)
     if mesh is None and not for_accelerator():
-        return read_weights(as_dense(skeleton, dense) if dense else skeleton)
+        skeleton = as_dense(skeleton, dense) if dense else skeleton
+        _require_room(abstract_weights(skeleton), "use a smaller model or quantization")
+        return read_weights(skeleton)
     mesh = find_mesh(Mesh(jax.local_devices()[:1], ("model",)) if mesh is None else mesh)
-    return place(skeleton, Placement(mesh, dense, precision))
+    how = Placement(mesh, dense, precision)
+    _require_room(
+        place(skeleton, dataclasses.replace(how, abstract=True)),
+        "use a smaller quantization, or more devices in the mesh's model axis",
+    )
+    return place(skeleton, how)
+
+
+def _require_room(abstract: Model, advice: str) -> None:
+    try:
+        require_memory(bytes_on_one_device(abstract), "this model", advice)
+    except ValueError as error:
+        raise ModelError(str(error)) from None

@@ -21,6 +21,7 @@ from jssm.benchmark.workloads import Workload
 from jssm.cache import cache_folder
 from jssm.formats.configs import Config
 from jssm.inference.engine import Engine
+from jssm.machine import thread_count
 
 SETTLE_SECONDS = 0.05  # lets the other side's threads stop spinning
 
@@ -45,13 +46,8 @@ def has_peer() -> bool:
     return importlib.util.find_spec("llama_cpp") is not None
 
 
-def thread_count() -> int:
-    """XLA uses every core that the process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def peer_process() -> concurrent.futures.Executor:
-    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), peer.follow_parent)
 
 
 def random_file(shape: Config, file_type: str) -> Path:

@@ -2,6 +2,10 @@
 
 import ctypes
 import functools
+import multiprocessing
+import os
+import signal
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +15,17 @@ import numpy as np
 from jssm.benchmark.workloads import STRIDE, Workload
 
 MAX_BATCH = 2048
+
+
+def follow_parent() -> None:
+    """End when the benchmark does, however it ends."""
+
+    def watch(parent: Any) -> None:
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=watch, args=[multiprocessing.parent_process()], daemon=True).start()
 
 
 @functools.cache

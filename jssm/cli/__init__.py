@@ -1,5 +1,6 @@
 """The `jssm` command. Subcommands import JAX when they run, so that help is instant."""
 
+import signal
 from typing import Any
 
 import click
@@ -10,12 +11,21 @@ from jssm.errors import ModelError
 
 class _Commands(click.Group):
     def invoke(self, context: click.Context) -> Any:
+        # Python would hold Ctrl-C back while XLA compiles. Whatever we write survives a sudden end.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            context.call_on_close(lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
         try:
             return super().invoke(context)
         except BrokenPipeError:
             raise  # click ends quietly
         except (ModelError, ValueError, OSError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(_printable(str(error))) from error
+
+
+def _printable(message: str) -> str:
+    """A message may quote a file, which must not be able to steer the terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else ascii(each)[1:-1] for each in message)
 
 
 @click.group(

@@ -1,7 +1,6 @@
 """What the subcommands share."""
 
 import functools
-import io
 import re
 import sys
 import warnings
@@ -150,7 +149,13 @@ def _join_processes(text: str) -> None:
 
 
 def text_or_input(text: str) -> str:
-    return io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read() if text == "-" else text
+    from jssm.formats.lines import checked_text, read_text
+
+    return (
+        checked_text(read_text(sys.stdin.buffer).read(), "standard input")
+        if text == "-"
+        else checked_text(text, "the text")
+    )
 
 
 def model_or_demo(source: str | None) -> str:

@@ -12,6 +12,8 @@ from jssm.formats.reader import Metadata, Tensor
 from jssm.kernels import Matrix
 from jssm.layers.linear import Linear
 
+LARGEST_SIZE = 1 << 24
+
 
 @dataclasses.dataclass(frozen=True)
 class Slot:
@@ -65,6 +67,7 @@ class Checkpoint:
     def size(self, key: str, default: Any = ..., least: int = 1) -> int:
         value = self.key(key, int, default)
         self.require(key, value >= least, f"at least {least}")
+        self.require(key, value <= LARGEST_SIZE, f"at most {LARGEST_SIZE:,}")
         return value
 
     def positive(self, key: str, default: Any = ...) -> float:
@@ -78,7 +81,11 @@ class Checkpoint:
         if not isinstance(self.metadata.values.get(name), list):
             return [self.size(key, default, least=0)] * layers
         values = self.metadata.get(name, list, of=int)
-        self.require(key, len(values) == layers and min(values) >= 0, f"one count, or {layers} of them")
+        self.require(
+            key,
+            len(values) == layers and min(values) >= 0 and max(values) <= LARGEST_SIZE,
+            f"one count, or {layers} of them",
+        )
         return values
 
     def factor(self, key: str, default: float = 1.0) -> float:
@@ -128,7 +135,7 @@ class Checkpoint:
             raise ModelError(f"tensor {name} has shape {tensor.shape}, but the metadata needs {shape}")
         if tensor.type not in READABLE:
             raise ModelError(
-                f"tensor {name} has type {tensor.type}, which is not a supported type for weights"
+                f"tensor {name} has type {tensor.type}, which jssm cannot read: use another quantization"
             )
         return tensor
 

@@ -20,8 +20,7 @@ class Line:
         """What the line asks for. Plain text becomes the field called `plain`."""
         if len(self.text) > LONGEST_LINE:
             raise ValueError(f"the line is longer than {LONGEST_LINE:,} characters")
-        if "\0" in self.text or self.text != self.text.encode(errors="replace").decode():
-            raise ValueError("the line is not UTF-8 text: save the file as UTF-8")
+        checked_text(self.text, "the line")
         try:
             value = json.loads(self.text) if self.is_json else self.text
         except (ValueError, RecursionError) as error:
@@ -29,9 +28,20 @@ class Line:
         return value if isinstance(value, dict) else {plain: value}
 
 
+def read_text(file: BinaryIO) -> io.TextIOWrapper:
+    """With any line ending, and with or without a byte-order mark."""
+    return io.TextIOWrapper(file, "utf-8-sig", errors="surrogateescape")
+
+
+def checked_text(text: str, what: str) -> str:
+    if "\0" in text or text != text.encode(errors="replace").decode():
+        raise ValueError(f"{what} is not UTF-8 text: save it as UTF-8")
+    return text
+
+
 def read_lines(file: BinaryIO, is_json: bool | None, whole: bool = False) -> Iterator[Line]:
     """All that are not blank. If `is_json` is None, it holds when the first of them starts as an object."""
-    text = io.TextIOWrapper(file, "utf-8-sig", errors="surrogateescape")
+    text = read_text(file)
     try:
         for number, line in enumerate([text.read(LONGEST_LINE + 1)] if whole else _cut_short(text), 1):
             if line.strip():

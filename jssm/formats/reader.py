@@ -12,9 +12,19 @@ import gguf
 import numpy as np
 
 from jssm.errors import ModelError
+from jssm.formats.diagnosis import AGAIN, CONVERT, require_gguf
 from jssm.formats.sources import Source, locate
 
 Value = gguf.GGUFValueType
+
+LIMITS = {
+    "bytes of header": 1 << 28,
+    "keys": 1 << 12,
+    "tensors": 1 << 16,
+    "bytes in a string": 1 << 25,
+    "items in lists": 1 << 23,
+    "axes in a tensor": 4,
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -82,29 +92,86 @@ class Header:
 
 
 class _Reader(gguf.GGUFReader):
-    """Takes each array whole. The library slices out every item, which takes seconds for a vocabulary."""
+    """Checks every count and size before it is used, since the file may be hostile.
+
+    It also takes each array whole. The library slices out every item, which takes seconds for a vocabulary.
+    """
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> np.ndarray:
-        end = offset + np.dtype(dtype).itemsize * int(count)
+        end = int(offset) + np.dtype(dtype).itemsize * int(count)
+        self._require_bytes(end)
+        _limit(end, "bytes of header")
+        return np.frombuffer(self.data, dtype, int(count), offset)
+
+    def _require_bytes(self, end: int) -> None:
         if end > len(self.data):
             raise ModelError(
-                f"the file is cut short: it has {len(self.data):,} bytes, and needs at least {end:,}"
+                f"the file is cut short or damaged, with {len(self.data):,} of {end:,} bytes or more: {AGAIN}"
             )
-        return np.frombuffer(self.data, dtype, int(count), offset)
+
+    def _get_str(self, offset: int) -> Any:
+        length, text = super()._get_str(offset)
+        _limit(len(text), "bytes in a string")
+        return length, text
+
+    def _build_fields(self, offs: int, count: int) -> int:
+        return super()._build_fields(offs, _limit(count, "keys"))
+
+    def _build_tensor_info(self, offs: int, count: int) -> Any:
+        return super()._build_tensor_info(offs, _limit(count, "tensors"))
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != Value.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
         item, count = struct.unpack("<IQ", self._get(orig_offs, np.uint8, 12).data)
+        self._items = _limit(getattr(self, "_items", 0) + count, "items in lists")
         start = end = orig_offs + 12
+        if item == Value.ARRAY:
+            raise ModelError("a key holds a list of lists, which no model has")
         if item == Value.STRING:
             data = self.data.data
             for _ in range(count):
+                if end + 8 > len(data):
+                    self._require_bytes(end + 8)
                 end += 8 + struct.unpack_from("<Q", data, end)[0]
             items = self._get(start, np.uint8, end - start)
         else:
             items = self._get(start, self.gguf_scalar_to_np[Value(item)], count)
         return 12 + items.nbytes, [items], [0], [Value.ARRAY, Value(item)]
+
+    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
+        """In Python's integers: the library's wrap around."""
+        self.table: dict[str, Tensor] = {}
+        types = {kind.value: kind for kind in gguf.GGML_QUANT_SIZES}
+        for field in fields:
+            *_, sizes, kind, offset = field.parts
+            _limit(len(sizes), "axes in a tensor")
+            if int(kind[0]) not in types:
+                raise ModelError(
+                    f"tensor {field.name} has type {kind[0]}, which is unknown here: use another quantization"
+                )
+            tensor = Tensor(
+                types[int(kind[0])].name,
+                tuple(sizes[::-1].tolist()),
+                int(start_offs) + int(offset[0]),
+                Path(str(self.data.filename)),
+            )
+            block, _ = gguf.GGML_QUANT_SIZES[types[int(kind[0])]]
+            if field.name in self.table or (tensor.shape or (1,))[-1] % block:
+                raise ModelError(
+                    f"tensor {field.name} is listed twice, or its rows are not whole blocks: {AGAIN}"
+                )
+            self.table[field.name] = tensor
+        self._require_bytes(max((tensor.offset + tensor.nbytes for tensor in self.table.values()), default=0))
+        self._require_bytes(sum(tensor.nbytes for tensor in self.table.values()))  # or some overlap
+
+
+def _limit(count: Any, what: str) -> int:
+    if count > LIMITS[what]:
+        raise ModelError(
+            f"the file has {count:,} {what}, over the limit of {LIMITS[what]:,}: it is probably damaged"
+        )
+    return int(count)
 
 
 def _contents(field: gguf.ReaderField) -> Any:
@@ -121,12 +188,15 @@ def _contents(field: gguf.ReaderField) -> Any:
 def read_header(source: Source) -> Header:
     path = locate(source)
     try:
+        if path.is_dir():
+            inside = [each.name for each in sorted(path.glob("*.gguf"))]
+            raise ModelError(
+                f"this is a folder: {f'name a file in it, such as {inside[0]}' if inside else CONVERT}"
+            )
+        if path.exists() and not path.is_file():
+            raise ModelError("this is a pipe or a device: save the model as a file")
         with path.open("rb") as file:
-            start = file.read(8)
-        if not start.startswith(b"GGUF"):
-            raise ModelError(f"not a GGUF file: it starts with {start!r}" if start else "the file is empty")
-        if start[4:6] == b"\0\0":
-            raise ModelError("the file is big-endian, and only little-endian GGUF is supported")
+            require_gguf(file.read(64))
         reader = _Reader(path)
         fields = {name: field for name, field in reader.fields.items() if not name.startswith("GGUF.")}
         values = {name: _contents(field) for name, field in fields.items()}
@@ -135,12 +205,6 @@ def read_header(source: Source) -> Header:
     except ModelError as error:
         raise ModelError(f"{path}: {error}") from None
     except (ValueError, KeyError, IndexError, OverflowError, struct.error) as error:
-        raise ModelError(f"{path} is damaged, cut short or of a newer kind: {error}") from error
+        raise ModelError(f"{path} is damaged ({error!s:.100}): {AGAIN}") from error
     metadata = Metadata(values, {name: tuple(field.types) for name, field in fields.items()})
-    tensors = {
-        tensor.name: Tensor(
-            tensor.tensor_type.name, tuple(tensor.shape[::-1].tolist()), tensor.data_offset, path
-        )
-        for tensor in reader.tensors
-    }
-    return Header(path, metadata, tensors)
+    return Header(path, metadata, reader.table)

@@ -75,7 +75,7 @@ def load_snapshot(path: Source, model: Model, capacity: int | None = None) -> Sn
         raise ModelError(f"{path} is the state of another model: its weights, adapters or settings differ")
     try:
         return _assemble(arrays, about, model, capacity)
-    except (KeyError, ValueError, StopIteration) as error:
+    except (LookupError, TypeError, ValueError, OverflowError, StopIteration) as error:
         raise ModelError(f"{path} does not hold a state that this model can take: {error}") from error
 
 
@@ -88,17 +88,24 @@ def _assemble(
         and tokens.ndim == 1
         and np.all((tokens >= 0) & (tokens < model.vocabulary_size))
     )
-    if not known or (logits is not None and logits.shape != (model.vocabulary_size,)):
+    if not known or (
+        logits is not None and (logits.shape != (model.vocabulary_size,) or logits.dtype.kind != "f")
+    ):
         raise ValueError("its tokens are not of this vocabulary")
     batch, capacity = int(about["batch"]) or None, capacity or int(about["capacity"]) or None
+    if min(batch or 1, capacity or 1) < 1:
+        raise ValueError("a batch or capacity must be at least 1")
     dtype = next(array.dtype for array in arrays.values() if array.dtype.kind == "f")
     like = abstract_state(model, None, capacity, dtype)
     expected = jax.eval_shape(portable, like)
     require_memory(bytes_of(like) * (batch or 1), "it", "give a smaller capacity")
     state = jax.tree.unflatten(jax.tree.structure(expected), [arrays[name] for name in _named(expected)])
     for saved, wanted in zip(caches_of(state), caches_of(expected), strict=True):
-        if (filled := int(np.max(saved.position))) > (wanted.capacity or filled):
+        filled, slots = int(np.max(saved.position)), wanted.keys.shape[-2]
+        if filled > (wanted.capacity or filled):
             raise ValueError(f"its {filled} tokens exceed the capacity of {wanted.capacity}")
+        if np.min(saved.position) < 0 or saved.keys.shape[-2] != min(filled, slots):
+            raise ValueError("its caches do not hold as many tokens as they say")
 
     def one(state: State) -> State:
         return formed_like(resized(state, expected), like)

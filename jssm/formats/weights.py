@@ -4,7 +4,6 @@ import concurrent.futures
 import dataclasses
 import math
 import mmap
-import os
 from typing import Any
 
 import jax
@@ -17,6 +16,7 @@ from jssm.kernels import Matrix
 from jssm.kernels.layouts import PANEL
 from jssm.kernels.matrix import data_shape
 from jssm.kernels.planar import Joined, Planar
+from jssm.machine import thread_count
 
 SLAB = 1 << 20
 """Weights read at once: few enough to be repacked within the processor's cache."""
@@ -50,7 +50,7 @@ def read_weights(skeleton: Any) -> Any:
     arrays = allocate(array_types)
     # Until glibc has seen a large block freed, it gives each old state's pages back, to be faulted in again.
     np.empty(31 << 20, np.uint8)
-    with concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+    with concurrent.futures.ThreadPoolExecutor(min(thread_count(), 8)) as threads:
         list(threads.map(_read, jax.tree.leaves(skeleton, is_tensor), arrays))
     return jax.tree.unflatten(tree, jax.device_put(arrays, may_alias=True))
 

@@ -71,6 +71,8 @@ def sliding_attention(
     (keys, values), (q, k, v, position, length) = state, inputs
     groups, slots, width = require_axes("the cached keys", keys, "GSD")
     steps, heads, _ = require_axes("q", q, "THD")
+    if not slots or not groups:
+        raise ValueError(f"the cache has shape {keys.shape}, with no room for a token")
     require_shape("the cached values", values, keys.shape)
     require_shape("the cache's position", position, ())
     require_shape("q", q, (steps, heads // groups * groups, width))

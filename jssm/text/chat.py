@@ -1,15 +1,14 @@
 """From a list of messages to the text that a chat model expects, by the template in its file."""
 
-import datetime
+import atexit
 import functools
 import json
 import re
+import subprocess
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.ext
-import jinja2.sandbox
+from pathlib import Path
+from typing import Any
 
 from jssm.errors import ModelError
 
@@ -18,44 +17,34 @@ Message = Mapping[str, Any]
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
 
 
-class _Generation(jinja2.ext.Extension):
-    """`{% generation %}` marks a reply for training, and prints what it holds."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise jinja2.TemplateError(reason)
-
-
-@functools.lru_cache(maxsize=8)
-def _compile(source: str) -> jinja2.Template:
-    """In the environment that templates are written for: that of transformers."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _Generation]
-    )
-    environment.filters["tojson"] = lambda value, **style: json.dumps(
-        value, **style | {"ensure_ascii": False}
-    )
-    now = lambda pattern: datetime.datetime.now().strftime(pattern)  # noqa: E731
-    try:
-        return environment.from_string(source, {"raise_exception": _refuse, "strftime_now": now})
-    except jinja2.TemplateSyntaxError as error:
-        raise ModelError(
-            f"key tokenizer.chat_template has an error on line {error.lineno}: {error}"
-        ) from None
+_WORKER = Path(__file__).with_name("templates.py")
+_idle: list[subprocess.Popen[str]] = []  # one for each thread that has rendered at once
 
 
 def render(source: str, variables: Mapping[str, Any]) -> str:
-    template = _compile(source)
+    request = json.dumps([source, variables], default=str)
     try:
-        return template.render(variables)
-    except (jinja2.TemplateError, TypeError, ArithmeticError, RecursionError) as error:
-        raise ValueError(f"the model's chat template fails on these messages: {error}") from None
+        worker = _idle.pop()
+    except IndexError:
+        pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        worker = subprocess.Popen([sys.executable, "-P", _WORKER], text=True, start_new_session=True, **pipes)
+    assert worker.stdout
+    print(request, file=worker.stdin, flush=True)
+    if not (line := worker.stdout.readline()):
+        worker.communicate()
+        raise ModelError("key tokenizer.chat_template runs for too long, and was stopped")
+    _idle.append(worker)
+    if "broken" in (answer := json.loads(line)):
+        raise ModelError(f"key tokenizer.chat_template {answer['broken']}")
+    if "refused" in answer:
+        raise ValueError(f"the model's chat template fails on these messages: {answer['refused']}")
+    return answer["text"]
+
+
+@atexit.register
+def _stop_workers() -> None:
+    while _idle:
+        _idle.pop().communicate()
 
 
 def checked(messages: Sequence[Message]) -> list[Message]:

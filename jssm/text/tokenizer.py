@@ -3,6 +3,7 @@
 import codecs
 import json
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jssm.errors import ModelError
 from jssm.formats.reader import Metadata
 from jssm.formats.sources import Source
 from jssm.formats.splits import read_model_keys
+from jssm.text import chat
 from jssm.text.byte_pairs import BytePairs
 from jssm.text.sentencepiece import SentencePiece
 from jssm.text.unigram import Unigram
@@ -22,6 +24,8 @@ SCHEMES: dict[str, Callable[[Vocabulary], Scheme]] = {
     "llama": SentencePiece,
     "plamo2": Unigram,
 }
+
+MOST_SPECIAL = 1 << 15
 
 ENDING_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 ENDING_SPELLINGS = (
@@ -58,7 +62,11 @@ class Tokenizer:
         self.end_ids = frozenset(token for token in ends if token is not None)
 
         kinds = TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED
-        special = (i for i, kind in enumerate(vocabulary.types) if kind in kinds and vocabulary.tokens[i])
+        special = [i for i, kind in enumerate(vocabulary.types) if kind in kinds and vocabulary.tokens[i]]
+        if len(special) > MOST_SPECIAL:
+            raise ModelError(
+                f"the vocabulary has {len(special):,} special tokens: the limit is {MOST_SPECIAL:,}"
+            )
         self._special = sorted(special, key=lambda i: -len(vocabulary.tokens[i].encode(errors="replace")))
 
     def __len__(self) -> int:
@@ -91,8 +99,6 @@ class Tokenizer:
         Only the template can write a special token: in a message its spelling is text. An assistant's
         message keeps user-defined ones, such as <think>, since the model wrote them.
         """
-        from jssm.text import chat  # jinja2 is slow to import, and most runs do without
-
         template = self._vocabulary.metadata.get("tokenizer.chat_template", str, None)
         if template is None:
             raise ModelError("this model has no chat template (tokenizer.chat_template): give it plain text")
@@ -136,7 +142,7 @@ class Tokenizer:
         if not 0 <= token < len(self):
             raise ValueError(f"token id {token} is outside the vocabulary of {len(self)}")
         text, kind = self._vocabulary.tokens[token], self._vocabulary.types[token]
-        if kind == TokenType.BYTE and text.startswith("<0x"):
+        if kind == TokenType.BYTE and re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", text):
             return bytes.fromhex(text[3:5])
         if kind in (TokenType.NORMAL, TokenType.UNUSED, TokenType.BYTE):
             return self._scheme.spell(text, kind)

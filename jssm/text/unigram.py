@@ -2,6 +2,7 @@
 
 from gguf import TokenType
 
+from jssm.errors import ModelError
 from jssm.text.vocabulary import Defaults, Vocabulary, by_words
 
 UNKNOWN_SCORE = -(10**7)  # of one character spelled in bytes
@@ -18,6 +19,8 @@ class Unigram:
             for token, score, kind in zip(vocabulary.tokens, scores, vocabulary.types, strict=True)
             if kind != TokenType.BYTE and abs(score) < 2000
         }
+        if sum(len(token) ** 2 for token in self._scores) > 1 << 29:  # the size of their prefixes, doubled
+            raise ModelError("the vocabulary's tokens are too long for a unigram model")
         self._prefixes = {token[:end] for token in self._scores for end in range(1, len(token) + 1)}
         self._encode = by_words(self._scores, self._cut)
 
@@ -28,16 +31,12 @@ class Unigram:
         return token.encode(errors="surrogateescape")
 
     def _cut(self, text: str) -> list[int]:
-        best, sizes = (
-            [0] * (len(text) + 1),
-            [0] * len(text),
-        )  # for each suffix; size 0 is an unknown character
+        # For each suffix. A size of 0 is an unknown character.
+        best, sizes = [0] * (len(text) + 1), [0] * len(text)
         for start in reversed(range(len(text))):
             best[start], end = best[start + 1] + UNKNOWN_SCORE, start + 1
             while end <= len(text) and (piece := text[start:end]) in self._prefixes:
-                if (
-                    piece in self._scores and self._scores[piece] + best[end] >= best[start]
-                ):  # longest wins ties
+                if piece in self._scores and self._scores[piece] + best[end] >= best[start]:  # ties: longest
                     best[start], sizes[start] = self._scores[piece] + best[end], end - start
                 end += 1
 

@@ -10,11 +10,15 @@ from gguf import TokenType
 from jssm.errors import ModelError
 from jssm.formats.reader import Metadata
 
+LONGEST_TOKEN = 1024
+
 
 class Vocabulary:
     def __init__(self, metadata: Metadata) -> None:
         self.metadata = metadata
         self.tokens: list[str] = self.key("tokens", list, of=str)
+        if (longest := max(map(len, self.tokens), default=0)) > LONGEST_TOKEN:
+            raise ModelError(f"a token has {longest:,} characters: the limit is {LONGEST_TOKEN:,}")
         self.types: list[int] = list(self.per_token("token_type", int, TokenType.NORMAL))
         self.ids = {token: i for i, token in enumerate(self.tokens)}
 

@@ -1,7 +1,11 @@
 import base64
+import functools
 import html
 import json
 import re
+import signal
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -93,3 +97,18 @@ def test_analyze(tmp_path):
         arrays["logprob"] - arrays["baseline_logprob"], rel=0.05
     )
     assert "pass --overwrite" in invoke("analyze", text, "-o", page).stderr
+
+
+def test_ctrl_c_and_a_closed_pipe_end_a_command_quietly():
+    command = [sys.executable, "-m", "jssm", "generate", "It", "-m", DEMO, "-n", "10000000"]
+    for interrupt, status in [
+        (lambda each: each.send_signal(signal.SIGINT), -2),
+        (lambda each: each.stdout.close(), 1),
+    ]:
+        start = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # as from a terminal
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=start
+        ) as process:
+            process.stdout.read(20)
+            interrupt(process)
+            assert (process.stderr.read(), process.wait()) == (b"", status)

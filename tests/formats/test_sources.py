@@ -2,6 +2,7 @@
 
 import hashlib
 import http.server
+import socket
 import threading
 
 import pytest
@@ -68,7 +69,21 @@ def test_a_file_that_the_hub_lacks(hub):
     program = (
         "import jssm\ntry: jssm.load('hf://owner/repo/other.gguf')\nexcept jssm.ModelError as e: print(e)"
     )
-    assert "cannot download hf://owner/repo/other.gguf: 404" in run_python("-c", program, **hub[0]).stdout
+    assert (
+        "cannot download hf://owner/repo/other.gguf: the repository has no such file"
+        in run_python("-c", program, **hub[0]).stdout
+    )
+
+
+def test_with_the_hub_out_of_reach(hub):
+    environment, _ = hub
+    expected = run_python("-m", "jssm", "inspect", "--model", NAME, **environment).stdout
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        environment["HF_ENDPOINT"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        assert run_python("-m", "jssm", "inspect", "--model", NAME, **environment).stdout == expected
+        failed = run_python("-m", "jssm", "inspect", "--model", NAME + "2", status=1, **environment)
+    assert (failed.stderr.count("\n"), "out of reach" in failed.stderr) == (1, True)
 
 
 def test_a_name_without_a_file():

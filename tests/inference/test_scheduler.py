@@ -1,3 +1,4 @@
+import concurrent.futures
 import dataclasses
 import itertools
 
@@ -138,3 +139,10 @@ def test_continuations_share_their_context(demo):
         assert_same(score.logprobs, whole.logprobs[-len(demo.tokenizer.encode_more(text)) :])
     assert [score.greedy for score in scores] == [False, True]
     assert engine.counts["prompt tokens fed"] < 0.7 * engine.counts["prompt tokens"]
+
+
+def test_eight_threads_share_an_engine(demo):
+    prompts = [f"Letter {i}" for i in range(8)]
+    with concurrent.futures.ThreadPoolExecutor(8) as threads:
+        together = list(threads.map(lambda prompt: demo.generate(prompt, 30), prompts))
+    assert together == [demo.generate(prompt, 30) for prompt in prompts]

@@ -26,6 +26,7 @@ from jssm.kernels.cpu.memory import atomic, atomic_peek, invoke, peek, poke, str
 from jssm.kernels.cpu.native import compile_native
 from jssm.kernels.cpu.simd import where
 from jssm.kernels.dispatch import UncoveredError
+from jssm.machine import thread_count
 
 Task = Callable[[int, tuple[Ref, ...]], None]
 
@@ -43,8 +44,9 @@ API_CREATE_ERROR, API_DESTROY_ERROR, API_SCHEDULE, API_THREAD_COUNT = 6, 8, 17, 
 # A call's one attribute. It names its kernel by a digest, not an address, so XLA may cache the program.
 CALL_KERNEL, CALL_TASKS, CALL_RESULT_RANK, CALL_SERIAL, CALL_STREAM = range(5)
 
-# Words after the pool's board: the helper, a message, and a hash table of (digest, address) pairs.
-HELPER, MESSAGE, KERNELS, SLOTS = pool.BOARD_WORDS, pool.BOARD_WORDS + 1, pool.BOARD_WORDS + 2, 1 << 14
+# Words after the pool's board: the helper, a message, the most threads, and (digest, address) pairs.
+HELPER, MESSAGE, THREADS, KERNELS = range(pool.BOARD_WORDS, pool.BOARD_WORDS + 4)
+SLOTS = 1 << 14
 NOT_FOUND = 5  # XLA's error code
 NOT_LOADED = b"this program uses a jssm kernel that this process has not compiled"
 
@@ -157,7 +159,7 @@ def _handler(frame: int) -> int:
         error = _ask_xla(frame, API_THREAD_COUNT, context, threads)
         if error != 0:  # there is no pool
             _ask_xla(frame, API_DESTROY_ERROR, error)
-    seats = min(peek(threads, 0), tasks, pool.MAX_THREADS)
+    seats = min(peek(threads, 0), tasks, peek(board, THREADS))
     if seats < 2:
         for index in range(tasks):
             invoke(entry, frame, index)
@@ -185,6 +187,7 @@ def _start() -> tuple[np.ndarray | None, list[Any]]:
 
     helper, handler = (compile_native(function, "int64(int64)") for function in (pool.linger, _handler))
     board[HELPER] = helper.address
+    board[THREADS] = min(thread_count(), pool.MAX_THREADS)  # XLA counts the cores, but not a quota on them
     board[MESSAGE] = ctypes.cast(ctypes.c_char_p(NOT_LOADED), ctypes.c_void_p).value
     try:
         jax.devices("cpu")  # until the backend exists, JAX only queues a registration

@@ -38,7 +38,10 @@ def test_kernels_on_a_lesser_processor(processor):
 
 
 def test_results_do_not_depend_on_the_thread_count():
-    outputs = {run_python("-c", PRODUCT, PJRT_NPROC=str(threads)).stdout for threads in (1, 3, 16)}
+    outputs = {
+        run_python("-c", PRODUCT, PJRT_NPROC=str(threads), JSSM_THREADS=str(threads)).stdout
+        for threads in (1, 3, 16)
+    }
     assert len(outputs) == 1
     assert outputs.pop().startswith("1 ")
 

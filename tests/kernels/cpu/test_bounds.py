@@ -1,0 +1,165 @@
+"""The tuned kernels on random shapes, with every buffer between guard bytes and against a forbidden page.
+
+XLA lays out its own buffers, so these tests call a kernel's tasks themselves, in a frame like XLA's.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import mmap
+import pkgutil
+from unittest import mock
+
+import jax
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jssm.kernels import attention, convolution, matrix, norm, selective_scan, softmax
+from jssm.kernels.cpu import ffi
+from jssm.kernels.dispatch import UncoveredError
+from tests.files import random_matrix
+from tests.oracle import assert_close
+
+GUARD = 0xFF  # a NaN as a float, so a stray read or an unwritten result shows too
+few = settings(max_examples=6)
+RANDOM = np.random.default_rng(0)
+
+
+def draw(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+@contextlib.contextmanager
+def guarded(shape, dtype, at_end):
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    pages = np.frombuffer(mmap.mmap(-1, size + -size % mmap.PAGESIZE + 3 * mmap.PAGESIZE), np.uint8)
+    usable = pages[mmap.PAGESIZE : -mmap.PAGESIZE]
+    usable[:] = GUARD
+    for page in (pages, pages[-mmap.PAGESIZE :]):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(page.ctypes.data), mmap.PAGESIZE, 0) == 0
+    guard, own = np.split(usable, [len(usable) - size]) if at_end else np.split(usable, [size])[::-1]
+    yield own.view(dtype).reshape(shape)
+    assert (guard == GUARD).all()
+
+
+def run_tasks(call, results, aliases, at_end, *operands):
+    alive = []
+
+    def words(fields):
+        alive.append(np.zeros(max(fields, default=0) + 1, np.int64))
+        alive[-1][list(fields)] = list(fields.values())
+        return alive[-1].ctypes.data
+
+    def described(arrays):
+        fields = (ffi.BUFFER_DATA, ffi.BUFFER_RANK, ffi.BUFFER_SHAPE)
+        each = ((x.ctypes.data, x.ndim, words(dict(enumerate(x.shape)))) for x in arrays)
+        return words({i: words(dict(zip(fields, values, strict=True))) for i, values in enumerate(each)})
+
+    with contextlib.ExitStack() as stack:
+        inputs, outputs = (
+            [stack.enter_context(guarded(x.shape, x.dtype, at_end)) for x in xs] for xs in (operands, results)
+        )
+        for copy, operand in zip(inputs, operands, strict=True):
+            copy[...] = operand
+        for operand, result in aliases.items():
+            outputs[result] = inputs[operand]
+        attributes = words({0: words({ffi.ARRAY_DATA: call.ctypes.data})})
+        frame = words(
+            {
+                ffi.FRAME_ARGUMENTS: described(inputs),
+                ffi.FRAME_RESULTS: described(outputs),
+                ffi.FRAME_ATTRIBUTES: attributes,
+            }
+        )
+        addresses = dict(ffi._start()[0][ffi.KERNELS :].reshape(-1, 2).tolist())
+        task = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(addresses[call[ffi.CALL_KERNEL]])
+        for index in range(call[ffi.CALL_TASKS]):
+            task(frame, index)
+        return [output.copy() for output in outputs]
+
+
+def check(kernel, *operands, tolerance=1e-5, **options):
+    """The kernel, and its backward pass if it has a tuned one."""
+    exact = jax.jit(functools.partial(kernel.definition, **options))(*operands)
+
+    def guarded_call(_, results, input_output_aliases, **__):
+        def both_ways(call, *operands):
+            run = functools.partial(run_tasks, call, results, input_output_aliases)
+            return [run(at_end, *operands) for at_end in (False, True)][-1]
+
+        return lambda *operands, call: jax.pure_callback(
+            functools.partial(both_ways, call), results, *operands
+        )
+
+    form = functools.partial(pkgutil.resolve_name(kernel.cpu), in_place=True, **options)
+    with mock.patch("jax.ffi.ffi_call", guarded_call), contextlib.suppress(UncoveredError):
+        assert_close(jax.jit(form)(*operands), exact, tolerance)
+    if kernel.cpu_pullback:
+        cotangents = jax.tree.map(lambda x: draw(*x.shape), exact)
+        check(kernel.pullback, *operands[:2], (operands[2], *cotangents), tolerance=tolerance, **options)
+
+
+@few
+@given(
+    st.sampled_from(["F16", "Q8_0", "Q4_K"]),
+    st.sampled_from([1, 9, 131]),
+    st.integers(1, 70),
+    st.integers(1, 9),
+)
+def test_product(tensor_type, tokens, rows, blocks):
+    columns = blocks * {"F16": 16, "Q8_0": 32, "Q4_K": 256}[tensor_type]
+    check(
+        matrix._kernel,
+        random_matrix(tensor_type, rows, columns)[0],
+        None,
+        draw(tokens, columns),
+        tolerance=2e-4,
+    )
+
+
+@few
+@given(st.sampled_from(["F16", "Q8_0"]), st.integers(1, 99), st.integers(1, 12), st.integers(1, 32))
+def test_routed_product(tensor_type, tokens, count, rows):
+    stack = dataclasses.replace(random_matrix(tensor_type, 32 * count, 96)[0], shape=(count, rows, 96))
+    experts = RANDOM.integers(-2, count + 2, (tokens, 2), np.int32)
+    check(matrix._routed_kernel, stack, None, (draw(tokens, 1, 96), experts), tolerance=2e-4)
+
+
+@few
+@given(st.integers(1, 70), st.integers(0, 70), st.sampled_from([5, 16, 272, 528]))
+def test_convolution(steps, length, channels):
+    inputs = draw(steps, channels), np.int32(min(length, steps))
+    check(convolution._kernel, (draw(channels, 4), draw(channels)), draw(3, channels), inputs, silu=True)
+
+
+@settings(max_examples=10)
+@given(
+    st.integers(1, 40), st.integers(0, 40), st.sampled_from([(6, 16, 16, 2), (144, 1, 16, 1), (3, 5, 7, 3)])
+)
+def test_scan(steps, length, sizes):
+    heads, width, size, groups = sizes
+    weights = -np.abs(draw(heads) if width > 1 else draw(heads, size)), draw(heads), draw(heads)
+    (x, gate), (b, c) = draw(2, steps, heads, width), draw(2, steps, groups, size)
+    inputs = x, draw(steps, heads), b, c, gate, None, np.int32(max(steps - length % 3, 0) if length else 0)
+    check(selective_scan._kernel, weights, draw(heads, width, size), inputs)
+
+
+@few
+@given(st.integers(1, 80), st.integers(1, 150), st.integers(0, 300), st.integers(1, 5))
+def test_attention(steps, slots, position, sharing):
+    inputs = (
+        draw(steps, 2 * sharing, 16),
+        *draw(2, steps, 2, 16),
+        np.int32(position),
+        np.int32(steps - position % 2),
+    )
+    check(attention._kernel, None, tuple(draw(2, 2, slots, 16)), inputs)
+
+
+@few
+@given(st.integers(1, 20), st.integers(1, 5), st.integers(64, 700))
+def test_norm_and_softmax(rows, vectors, logits):
+    check(norm._kernel, draw(3, 16 * vectors), None, draw(rows, 3, 16 * vectors), eps=1e-5)
+    check(softmax._kernel, None, None, (draw(rows, logits), np.abs(draw(rows)) + 0.1))
