@@ -105,6 +105,8 @@ def unstacked(entries: Iterable[Any]) -> Iterator[Any]:
 
 @pytree
 class Model:
+    """What `load` gives: a pytree of weights."""
+
     embedding: Linear  # (V, d)
     blocks: tuple[Block | Repeat, ...]
     norm: Norm
@@ -141,5 +143,6 @@ class Model:
         return self.sharded(state), h
 
     def logits(self, h: Float[Array, "*T d"]) -> Float[Array, "*T V"]:
+        """From the last block's output."""
         head = self.head or dataclasses.replace(self.embedding, adapters=())
         return head @ (self.norm(h) / self.logit_divisor)

@@ -1,3 +1,5 @@
+import os
+
 import jax
 import pytest
 from hypothesis import settings
@@ -8,6 +10,10 @@ from tests import files
 settings.register_profile("jssm", derandomize=True, deadline=None, max_examples=12, database=None)
 settings.load_profile("jssm")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+# Most of the tests' time goes to compiling. CI runs some again with LLVM's optimizations on.
+_UNOPTIMIZED = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "1"
+jax.config.update("jax_disable_most_optimizations", _UNOPTIMIZED)
 
 
 @pytest.fixture(params=["tuned", "plain"])

@@ -1,22 +1,65 @@
+"""Every code block in the docs runs. `.ci/run` runs the README's shell commands, which start these tests."""
+
+import json
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
-from tests.files import ROOT
+from jssm.cli import main, options
+from tests.files import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize(
-    ("page", "result"),
+    ("page", "language"),
     [
-        ("README.md", "logits"),
-        ("docs/library.md", "sensitivity"),
-        ("docs/engine.md", "rest"),
-        ("docs/analysis.md", "tuned"),
+        pytest.param(page, language, id=f"{page.name}-{language}")
+        for page in PAGES
+        for language in ("python", "sh")
+        if blocks(page, language) and (page.name, language) != ("README.md", "sh")
     ],
 )
-def test_the_examples_run(page, result, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL):
-        exec(example, names)
-    assert result in names
+def test_the_examples_run(page, language, tmp_path):
+    shell = {"python": [sys.executable], "sh": ["bash", "-eo", "pipefail"]}[language]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    result = subprocess.run(
+        [*shell, "-c", "\n".join(blocks(page, language))],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_example_line_gives_a_record_like_the_example(monkeypatch):
+    monkeypatch.setattr(options, "keep_compiled_programs", lambda: None)
+    line, record = blocks(ROOT / "docs" / "command.md", "json")
+    assert (
+        json.loads(CliRunner().invoke(main, ["batch"], input=line).stdout).keys() == json.loads(record).keys()
+    )
+
+
+def test_the_api_reference_is_current():
+    assert run_python("scripts/api_reference.py").stdout == (ROOT / "docs" / "api.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]

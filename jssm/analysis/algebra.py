@@ -6,15 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from jssm.layers.base import RecurrentState
 from jssm.model import State, unstacked
-from jssm.states import formed_like, is_recurrent_state
+from jssm.states import first_array, formed_like, is_recurrent_state
 
 
 def index(states: State, rows: Any) -> State:
     """One state of a batch, or a smaller batch."""
+    if not isinstance(rows, jax.core.Tracer):
+        rows = np.arange(len(first_array(states)))[rows]  # NumPy refuses a row that JAX would clamp
     return jax.tree.map(lambda leaf: leaf[rows], states)
 
 

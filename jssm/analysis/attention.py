@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
@@ -30,7 +31,7 @@ def hidden_attention(
     From an empty state, y = M x + D x. Gives (H, T, T), or (H, T) for one `row` i. `reduce` is applied to
     each row as it is made: to average over heads, say.
     """
-    if isinstance(row, int) and not -len(tokens) <= row < len(tokens):
+    if isinstance(row, int | np.integer) and not -len(tokens) <= row < len(tokens):
         raise ValueError(f"row {row} is not among the {len(tokens)} tokens")
     traces = run(model, state, tokens, record=[Record(site, layer) for site in ("dt", "B", "C")]).traces
     terms = rates(model)[layer], *(traces[site][layer] for site in ("dt", "B", "C"))

@@ -25,10 +25,12 @@ Traces = dict[str, dict[int, Array]]
 
 @pytree
 class Run:
+    """The last valid token's `logits`, every token's `hidden` vector, and `traces[name][layer]`."""
+
     state: State
-    logits: Float[Array, " V"]  # after the last valid token
+    logits: Float[Array, " V"]
     hidden: Float[Array, "T d"]  # `model.logits` of it gives every token's
-    traces: Traces  # by name, then by layer; each leads with the tokens, or the positions asked for
+    traces: Traces  # each leads with the tokens, or the positions asked for
 
 
 def recurrent_layers(model: Model) -> list[int]:
@@ -47,6 +49,7 @@ def _blocks(model: Model) -> list[Block]:
 
 
 def embed(model: Model, tokens: Any, dtype: Any = jnp.float32) -> Float[Array, "T d"]:
+    """What the first block gets for these tokens, and `run` takes in their place."""
     tokens = feeding.checked_tokens(model, tokens, ndim=1)
     return model.embed(jnp.asarray(tokens), jnp.int32(len(tokens)), dtype)
 

@@ -95,9 +95,11 @@ class Completion:
 
 @dataclasses.dataclass(frozen=True)
 class Score:
+    """`logprobs` are of the last so many `tokens`, each given all before it."""
+
     text: str
     tokens: list[int]  # the context's included
-    logprobs: np.ndarray  # of the last so many tokens, each given all before it
+    logprobs: np.ndarray
     greedy: bool  # whether each of those was the likeliest
 
     @property

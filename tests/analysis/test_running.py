@@ -128,5 +128,7 @@ def test_state_algebra(model, warm, tokens):
     joined = analysis.join(warm, second, analysis.retention(model, analysis.forget(warm), tokens))
     assert_close(joined[0], whole[0])
     assert_same(analysis.index(analysis.stack([warm, whole]), 1), whole)
+    with pytest.raises(IndexError):
+        analysis.index(analysis.stack([warm, whole]), 2)
     mixed = analysis.mix([whole, warm], [0.25, 0.75])
     assert_close(scans_of(mixed)[0], 0.25 * scans_of(whole)[0] + 0.75 * scans_of(warm)[0])

@@ -1,5 +1,4 @@
 import base64
-import functools
 import html
 import json
 import re
@@ -100,15 +99,15 @@ def test_analyze(tmp_path):
 
 
 def test_ctrl_c_and_a_closed_pipe_end_a_command_quietly():
-    command = [sys.executable, "-m", "jssm", "generate", "It", "-m", DEMO, "-n", "10000000"]
+    as_in_a_terminal = (
+        "import signal as s, jssm.cli; s.signal(s.SIGINT, s.default_int_handler); jssm.cli.main()"
+    )
+    command = [sys.executable, "-c", as_in_a_terminal, "generate", "It", "-m", DEMO, "-n", "10000000"]
     for interrupt, status in [
         (lambda each: each.send_signal(signal.SIGINT), -2),
         (lambda each: each.stdout.close(), 1),
     ]:
-        start = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # as from a terminal
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=start
-        ) as process:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
             process.stdout.read(20)
             interrupt(process)
             assert (process.stderr.read(), process.wait()) == (b"", status)
