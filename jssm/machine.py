@@ -45,11 +45,8 @@ def agreed(value: Any) -> Any:
     """The first process's number, so that all take the same decisions."""
     if jax.process_count() == 1:
         return value
-    return type(value)(
-        multihost_utils.broadcast_one_to_all(np.array([value], np.float64).view(np.uint32)).view(np.float64)[
-            0
-        ]
-    )
+    words = np.array([value], np.float64).view(np.uint32)  # JAX would round 64 bits to 32
+    return type(value)(multihost_utils.broadcast_one_to_all(words).view(np.float64).item())
 
 
 def bytes_on_one_device(abstract: Any) -> int:

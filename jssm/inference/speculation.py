@@ -106,9 +106,8 @@ def _verify(
 
     def goes_on(carry: tuple[Cursor, Chosen]) -> Array:
         cursor, chosen = carry
-        return (chosen.steps < length) & ((cursor.token == tokens[chosen.steps]) & ~has_ended(cursor, ends))[
-            0
-        ]
+        as_drafted = (cursor.token == tokens[chosen.steps]) & ~has_ended(cursor, ends)
+        return (chosen.steps < length) & as_drafted[0]
 
     start = cursor, Chosen.none(WIDTH, 1)
     return state, *lax.while_loop(goes_on, lambda carry: choose(*carry, logits[:, carry[1].steps]), start)

@@ -130,4 +130,8 @@ _rows_kernel = Kernel(float_rows, cpu="jssm.kernels.cpu.product:float_rows")
 _kernel = Kernel(
     product, cpu="jssm.kernels.cpu.product:product", cpu_pullback="jssm.kernels.cpu.pullbacks.product:product"
 )
-_routed_kernel = Kernel(routed_product, cpu="jssm.kernels.cpu.product:routed_product")
+_routed_kernel = Kernel(
+    routed_product,
+    cpu="jssm.kernels.cpu.product:routed_product",
+    cpu_pullback="jssm.kernels.cpu.pullbacks.product:routed_product",
+)

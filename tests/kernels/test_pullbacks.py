@@ -1,5 +1,7 @@
 """The tuned backward passes, against the derivatives of the definitions."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -32,6 +34,13 @@ def assert_tuned_pullback_agrees(function, *primals):
 def test_product(tensor_type, tokens):
     matrix, _ = random_matrix(tensor_type, 170, 512)
     assert_tuned_pullback_agrees(lambda x: matrix @ x, draw(tokens, 512))
+
+
+@pytest.mark.parametrize(("tokens", "vectors"), [(1, 1), (9, 3), (400, 1)])
+def test_routed_product(tokens, vectors):
+    stack = dataclasses.replace(random_matrix("Q8_0", 16 * 64, 96)[0], shape=(16, 50, 96))
+    experts = np.minimum(RANDOM.geometric(0.4, (tokens, 3)) - 1, 15).astype(np.int32)
+    assert_tuned_pullback_agrees(lambda x: stack.routed(x, experts), draw(tokens, vectors, 96))
 
 
 def test_norm():

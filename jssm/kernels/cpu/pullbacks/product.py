@@ -9,39 +9,49 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jssm.kernels import routing
 from jssm.kernels.cpu import blocks
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.macros import F32, Ref, Tile, macro
 from jssm.kernels.cpu.plans import tile_lanes, tile_rows
-from jssm.kernels.cpu.simd import (
-    fma,
-    load,
-    part,
-    prefetch,
-    scratch,
-    shape,
-    store,
-    to_float32,
-)
+from jssm.kernels.cpu.simd import fma, load, part, prefetch, scratch, shape, store, to_float32
 from jssm.kernels.cpu.small import clear, copy_transposed
 from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.layouts import LAYOUTS, PANEL
 from jssm.kernels.matrix import Matrix
 
 COLUMNS, DEPTH = 32, 4 * PANEL  # of a task; rows that are expanded at once
-TOKENS = 256  # for each task
+TOKENS = 256  # that meet each expansion
 
 
 def product(matrix: Matrix, state: None, operands: Any, *, in_place: bool) -> Any:
     x, _, y_bar = operands
-    if x.dtype != jnp.float32 or x.size == 0 or x.shape[-1] % COLUMNS:
-        raise UncoveredError
-    y_bar, strips = y_bar.reshape(-1, y_bar.shape[-1]), x.shape[-1] // COLUMNS
-    rows, kind = tile_rows(len(y_bar)), matrix.layout or matrix.data.dtype.name
-    result = jax.ShapeDtypeStruct((len(y_bar) + -len(y_bar) % rows, x.shape[-1]), x.dtype)
-    how = Launch(-(-len(y_bar) // TOKENS) * strips, y_bar.size * x.shape[-1], [result])
-    (x_bar,) = launch(_transposed_product, how, matrix.data, y_bar, kind=kind, rows=rows)
+    y_bar = y_bar.reshape(-1, y_bar.shape[-1])
+    rows = tile_rows(len(y_bar))
+    x_bar = _by_slots(matrix, y_bar, routing.in_order(len(y_bar), rows, TOKENS), rows)
     return state, x_bar[: len(y_bar)].reshape(x.shape)
+
+
+def routed_product(matrix: Matrix, state: None, operands: Any, *, in_place: bool) -> Any:
+    ((x, experts), _, y_bar), stack = operands, matrix.shape[0]
+    rows = tile_rows(-(-experts.size // stack))
+    places, _ = schedule = routing.by_expert(experts.ravel(), stack, rows)
+    x_bar = _by_slots(matrix, y_bar.reshape(-1, y_bar.shape[-1])[places], schedule, rows)
+    numbers = jnp.arange(len(places), dtype=jnp.int32)
+    slots = jnp.zeros(experts.size, jnp.int32).at[places].set(numbers, wrap_negative_indices=False)
+    each = jnp.unstack(x_bar[slots].reshape(*x.shape[:-1], -1, x.shape[-1]), axis=-2)  # that shared an input
+    return state, (sum(each[1:], each[0]), None)
+
+
+def _by_slots(matrix: Matrix, y_bar: jax.Array, schedule: routing.Schedule, rows: int) -> jax.Array:
+    """Both `y_bar` and the result have a row for each slot."""
+    (places, runs), columns = schedule, matrix.shape[-1]
+    if y_bar.dtype != jnp.float32 or y_bar.size == 0 or columns % COLUMNS:
+        raise UncoveredError
+    result = jax.ShapeDtypeStruct((len(places), columns), y_bar.dtype)
+    how = Launch(len(runs) * columns // COLUMNS, y_bar.size * columns, [result])
+    kind = matrix.layout or matrix.data.dtype.name
+    return launch(_transposed_product, how, matrix.data, runs, y_bar, kind=kind, rows=rows)[0]
 
 
 def _transposed_product(kind: str, rows: int) -> Task:
@@ -64,27 +74,29 @@ def _transposed_product(kind: str, rows: int) -> Task:
         prefetch(data, (panel + DEPTH // PANEL, at[1], 0), 0, min(PANEL * layout.size, 2048))
 
     def task(index: int, buffers: Any) -> None:
-        data, y_bar, x_bar = buffers
+        data, runs, y_bar, x_bar = buffers
         (tokens, depth), strips = shape(y_bar), shape(x_bar)[1] // COLUMNS
-        first, column = index // strips * TOKENS, index % strips * COLUMNS
-        count = min(TOKENS, shape(x_bar)[0] - first)
+        run, column = index // strips, index % strips * COLUMNS
+        panel, end = load(runs, (run, 0)) * -(-depth // PANEL), load(runs, (run, 2))
         columns, weights, totals = scratch(COLUMNS, PANEL), scratch(DEPTH, COLUMNS), scratch(TOKENS, COLUMNS)
-        clear(part(totals, (0, 0), count, COLUMNS))
-        for top in range(0, depth, DEPTH):
-            height = min(DEPTH, depth - top)
-            for row in range(0, height, PANEL):
-                for k in range(0, COLUMNS, group):
-                    expand(columns, data, (top + row) // PANEL, column + k)
-                copy_transposed(part(weights, (row, 0), PANEL, COLUMNS), columns)
-            for token in range(0, count, rows):
-                for lane in range(0, COLUMNS, lanes):
-                    total = load(totals, (token, lane), rows, lanes)
-                    for r in range(height):
-                        inputs = load(y_bar, (first + token, top + r), rows, 1, tokens)
-                        total = fma(load(weights, (r, lane), 1, lanes), inputs, total)
-                        prefetch(y_bar, (first + token + rows + r % rows, top + r // rows * rows), 0, 1)
-                    store(totals, (token, lane), total)
-        for token in range(count):
-            store(x_bar, (first + token, column), load(totals, (token, 0), 1, COLUMNS))
+        for first in range(load(runs, (run, 1)), end, TOKENS):
+            count = min(TOKENS, end - first)
+            clear(part(totals, (0, 0), count, COLUMNS))
+            for top in range(0, depth, DEPTH):
+                height = min(DEPTH, depth - top)
+                for row in range(0, height, PANEL):
+                    for k in range(0, COLUMNS, group):
+                        expand(columns, data, panel + (top + row) // PANEL, column + k)
+                    copy_transposed(part(weights, (row, 0), PANEL, COLUMNS), columns)
+                for token in range(0, count, rows):
+                    for lane in range(0, COLUMNS, lanes):
+                        total, at = load(totals, (token, lane), rows, lanes), first + token
+                        for r in range(height):
+                            inputs = load(y_bar, (at, top + r), rows, 1, tokens)
+                            total = fma(load(weights, (r, lane), 1, lanes), inputs, total)
+                            prefetch(y_bar, (at + rows + r % rows, top + r // rows * rows), 0, 1)
+                        store(totals, (token, lane), total)
+            for token in range(count):
+                store(x_bar, (first + token, column), load(totals, (token, 0), 1, COLUMNS))
 
     return task
