@@ -29,8 +29,7 @@ def init_state(
     for name, size in (("batch", batch), ("capacity", capacity)):
         if size is not None and size < 1:
             raise ValueError(f"{name} must be at least 1, not {size}")
-    if jnp.dtype(dtype) not in (jnp.float32, jax.dtypes.canonicalize_dtype(jnp.float64)):
-        raise ValueError(f"the state must be float32, or float64 with jax_enable_x64, not {jnp.dtype(dtype)}")
+    _require_precise(dtype)
 
     if model.mesh is None and not isinstance(jax.lax.iota(jnp.int32, 1), jax.core.Tracer):
         size = bytes_of(abstract_state(model, batch, capacity, dtype))
@@ -49,11 +48,26 @@ def abstract_state(model: Model, batch: int | None, capacity: int | None, dtype:
     return _empty.eval_shape(model, batch, capacity, jnp.dtype(dtype))
 
 
+def _require_precise(dtype: Any) -> None:
+    if jnp.dtype(dtype) not in (jnp.float32, jax.dtypes.canonicalize_dtype(jnp.float64)):
+        raise ValueError(f"the state must be float32, or float64 with jax_enable_x64, not {jnp.dtype(dtype)}")
+
+
+def as_state(state: Any) -> State:
+    if not isinstance(state, tuple | list):
+        raise TypeError(
+            f"expected a state, not a {type(state).__name__}: take one from init_state, "
+            "or completion.state.state with keep_state=True"
+        )
+    return tuple(state)
+
+
 def check_state(model: Model, state: State, batch: int | None = None, dtype: Any = None) -> None:
     capacity = next((cache.keys.shape[-2] for cache in caches_of(state)), None)
-    expected = abstract_state(model, batch, capacity, dtype or first_array(state).dtype)
+    _require_precise(dtype := dtype or first_array(state).dtype)
+    expected = abstract_state(model, batch, capacity, dtype)
     if jax.tree.structure(tuple(state)) != jax.tree.structure(expected):  # type: ignore[operator]
-        raise ValueError("this state was not made for this model: their layers differ")
+        raise ValueError("this state was not made for this model: their layers or meshes differ")
     for (path, found), needed in zip(
         jax.tree.leaves_with_path(state), jax.tree.leaves(expected), strict=True
     ):

@@ -18,7 +18,7 @@ from jssm.layers.base import Length, Stream
 from jssm.machine import require_memory
 from jssm.model import Block, Model, State, unstacked
 from jssm.pytree import pytree
-from jssm.states import bytes_of, check_state, first_array, formed_like, init_state
+from jssm.states import as_state, bytes_of, check_state, first_array, formed_like, init_state
 
 Traces = dict[str, dict[int, Array]]
 
@@ -72,7 +72,7 @@ def run(
         raise TypeError("give run the model itself, and the edits as edit=")
     if not len(inputs):
         raise ValueError("there must be at least one token")
-    state = tuple(init_state(model, capacity=len(inputs)) if state is None else state)
+    state = init_state(model, capacity=len(inputs)) if state is None else as_state(state)
     if np.ndim(inputs) == 2 and jnp.issubdtype(inputs.dtype, jnp.floating):
         require_shape("the embeddings", inputs, (len(inputs), model.embedding.shape[1]))
         feeding.checked_input(model, state, np.zeros(len(inputs), np.int32), length, ndim=1)
@@ -80,7 +80,8 @@ def run(
         inputs = feeding.checked_input(model, state, inputs, length, ndim=1)
     check_state(model, state)
     wanted = [record] if isinstance(record, str | Recording) else record
-    records = tuple(_within(Record(each) if isinstance(each, str) else each, len(inputs)) for each in wanted)
+    length = len(inputs) if length is None else length
+    records = tuple(_within(Record(each) if isinstance(each, str) else each, length) for each in wanted)
     if len({each.name for each in records}) < len(records):
         raise ValueError("two records have one name: give each its own with name=")
     edits = (edit,) if isinstance(edit, Editing) else tuple(edit)
@@ -126,13 +127,14 @@ def _check_layers(model: Model, requests: Iterable[Any]) -> None:
             raise ValueError(f"layer {missing[0]} has no site {request.site}: choose from {layers}")
 
 
-def _within(record: Recording, steps: int) -> Recording:
-    """With negative positions counted from the end."""
+def _within(record: Recording, length: Any) -> Recording:
+    """With negative positions counted from the last valid token."""
     if record.at is None:
         return record
-    if not isinstance(record.at, jax.core.Tracer) and np.any((np.asarray(record.at) + steps) // (2 * steps)):
-        raise ValueError(f"positions {record.at} are not all among the {steps} tokens")
-    return dataclasses.replace(record, at=jnp.where(record.at < 0, record.at + steps, record.at))
+    known = not any(isinstance(each, jax.core.Tracer) for each in (record.at, length))
+    if known and np.any((np.asarray(record.at) < -length) | (np.asarray(record.at) >= length)):
+        raise ValueError(f"positions {record.at} are not all among the {length} tokens")
+    return dataclasses.replace(record, at=jnp.where(record.at < 0, record.at + length, record.at))
 
 
 def _mix(

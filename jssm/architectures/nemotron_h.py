@@ -37,9 +37,8 @@ def _mixer(file: Checkpoint, i: int, layer: str) -> Mixer:
 
 def _experts(file: Checkpoint, i: int, layer: str, hidden: int) -> Experts:
     width, found = parts.width(file), file.tensors.get(layer + "ffn_gate_inp.weight")
-    count = (
-        found.shape[0] if found and len(found.shape) == 2 else file.size("expert_count")
-    )  # varies by layer
+    # The count of experts may vary by layer.
+    count = found.shape[0] if found and len(found.shape) == 2 else file.size("expert_count")
     router = feed_forward.router(
         file,
         i,

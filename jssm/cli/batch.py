@@ -46,7 +46,7 @@ def batch(
         prompt = jobs.one_of(fields, "prompt", "tokens", "messages")
         if ours := {"state", "keep_state"} & fields.keys():
             raise ValueError(f"a line cannot set {ours.pop()!r}")
-        return engine.prepare(frame(prompt) if isinstance(prompt, str) else prompt, **settings | fields)
+        return engine.prepare(frame(prompt), **settings | fields)
 
     def run(prepared: Iterable[Any]) -> Iterator[tuple[int, jobs.Fields | None]]:
         parts = collections.defaultdict(list)

@@ -26,11 +26,11 @@ def generate(
     save_state: Path | None,
 ) -> None:
     """Continue PROMPT, printing the text as it comes. A PROMPT of - is read from standard input."""
-    import jssm
+    from jssm.formats import states
 
     frame = options.chat_framing(generation)
     if save_state:
-        save_state.resolve().parent.stat()  # before the work, not after it
+        states.check_destination(save_state)  # before the work, not after it
     prompt = options.text_or_input(prompt)
     engine = options.engine(loading, speculate=speculate)
     parts = engine.stream(frame(prompt), state=load_state, keep_state=bool(save_state), **generation)
@@ -39,4 +39,4 @@ def generate(
         click.echo(part.text, nl=False, color=True)
     click.echo()
     if save_state and part.state:
-        jssm.save_state(save_state, engine.model, part.state)
+        states.save_state(save_state, engine.model, part.state)

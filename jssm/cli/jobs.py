@@ -40,7 +40,7 @@ files = options.group(
         "--format",
         "form",
         type=click.Choice(["jsonl", "text"]),
-        help="[default: by FILE's suffix, else jsonl if it starts with a brace]",
+        help="[default: by FILE's suffix, else jsonl if it starts as JSON does]",
     ),
     click.option("--quiet", "-q", is_flag=True, help="Show no progress."),
 )

@@ -117,15 +117,26 @@ generation = group(
 )
 
 
-def chat_framing(generation: dict[str, Any]) -> Callable[[str], Any]:
-    """What a text becomes as a prompt. Leaves in `generation` only the settings that `Engine` is to get."""
+def chat_framing(generation: dict[str, Any]) -> Callable[[Any], Any]:
+    """What --chat makes of a prompt. Leaves in `generation` only the settings that `Engine` is to get."""
     chat, system = generation.pop("chat"), generation.pop("system")
     if system is not None and not chat:
         raise click.UsageError("--system needs --chat")
     for name in [name for name, value in generation.items() if value is None]:
         del generation[name]
     before = [] if system is None else [{"role": "system", "content": system}]
-    return lambda text: [*before, {"role": "user", "content": text}] if chat else text
+
+    def frame(prompt: Any) -> Any:
+        if isinstance(prompt, str):
+            return [*before, {"role": "user", "content": prompt}] if chat else prompt
+        roles = (
+            [each.get("role") for each in prompt if isinstance(each, dict)]
+            if isinstance(prompt, list)
+            else []
+        )
+        return [*before, *prompt] if roles and "system" not in roles else prompt
+
+    return frame
 
 
 def engine(loading: dict[str, Any], **options: Any) -> "Engine":

@@ -18,7 +18,7 @@ from jssm.formats.origin import on_host, projections_of
 from jssm.formats.reader import Header, Metadata, Tensor, read_header
 from jssm.formats.sources import Source
 from jssm.formats.weights import slot_of
-from jssm.formats.writer import write_gguf
+from jssm.formats.writer import require_replaceable, write_gguf
 from jssm.kernels import Matrix
 from jssm.kernels.planar import Planar
 from jssm.layers.linear import Adapter, Linear, is_linear
@@ -69,6 +69,7 @@ def save_adapter(path: Source, model: Model) -> None:
     """Write the model's adapters as one GGUF adapter that has, at scale 1, the effect they have now."""
     if not (adapted := adapters_of(on_host(model))):
         raise ValueError("this model has no adapter to save: load it with lora=, or use add_adapter")
+    require_replaceable(path, "an adapter", lambda path: _is_adapter(read_header(path).metadata))
     first = next(iter(adapted.values()))[0]
     alpha, arrays = float(np.float32(first.scale * first.b.shape[-1])), {}
     for name, adapters in adapted.items():
@@ -98,7 +99,8 @@ def without_adapters(model: Model) -> Model:
 
 def _with_scales(lora: Any) -> list[tuple[Source, float]]:
     is_source: Callable[[Any], bool] = lambda each: isinstance(each, str | os.PathLike)  # noqa: E731
-    pairs = [(each, 1.0) if is_source(each) else each for each in ([lora] if is_source(lora) else lora)]
+    items: Any = [lora] if is_source(lora) else lora.items() if isinstance(lora, Mapping) else lora
+    pairs = [(each, 1.0) if is_source(each) else each for each in items]
     for pair in pairs:
         is_pair = isinstance(pair, tuple | list) and len(pair) == 2 and is_source(pair[0])
         if not (is_pair and isinstance(pair[1], numbers.Real) and math.isfinite(pair[1])):
@@ -106,9 +108,13 @@ def _with_scales(lora: Any) -> list[tuple[Source, float]]:
     return [(source, float(scale)) for source, scale in pairs]
 
 
+def _is_adapter(keys: Metadata) -> bool:
+    return (keys.get("general.type", str, "model"), keys.get("adapter.type", str, "")) == ("adapter", "lora")
+
+
 def _read(header: Header, model: Model, scale: float) -> dict[str, Adapter]:
     keys, named = header.metadata, _by_name(model)
-    if (keys.get("general.type", str, "model"), keys.get("adapter.type", str, "")) != ("adapter", "lora"):
+    if not _is_adapter(keys):
         raise ModelError("it is not a LoRA adapter")
     if (theirs := keys.get("general.architecture", str)) != _architecture(model):
         raise ModelError(f"it was made for {theirs}, and the model is {_architecture(model)}")

@@ -73,7 +73,7 @@ class Checkpoint:
     def positive(self, key: str, default: Any = ...) -> float:
         value = self.key(key, float, default)
         self.require(key, 0 < value < math.inf, "a positive number")
-        return value
+        return float(value)
 
     def per_layer(self, key: str, default: Any = ...) -> list[int]:
         """A key that is one count for all layers, or a list of them."""

@@ -3,11 +3,14 @@
 import dataclasses
 import io
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 LONGEST_LINE = 1 << 26
 """In characters."""
+
+AS_LINES = "write one object on each line, as `jq -c '.[]'` does, or for plain text pass --format text"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +28,8 @@ class Line:
             value = json.loads(self.text) if self.is_json else self.text
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the line is not JSON ({error}): for plain text, pass --format text") from None
+        if isinstance(value, list):
+            raise ValueError(f"the line is a JSON array: {AS_LINES}")
         return value if isinstance(value, dict) else {plain: value}
 
 
@@ -40,13 +45,16 @@ def checked_text(text: str, what: str) -> str:
 
 
 def read_lines(file: BinaryIO, is_json: bool | None, whole: bool = False) -> Iterator[Line]:
-    """All that are not blank. If `is_json` is None, it holds when the first of them starts as an object."""
+    """All that are not blank. If `is_json` is None, it holds when the first of them starts as JSON does."""
     text = read_text(file)
     try:
         for number, line in enumerate([text.read(LONGEST_LINE + 1)] if whole else _cut_short(text), 1):
-            if line.strip():
-                is_json = line.lstrip().startswith("{") if is_json is None else is_json
-                yield Line(number, line, is_json and not whole)
+            if not (bare := line.strip()):
+                continue
+            is_json = not whole and (bool(re.match(r'{|\[\s*(["{]|$)', bare)) if is_json is None else is_json)
+            if is_json and number == 1 and bare in ("[", "{"):
+                raise ValueError(f"the input is one JSON document over several lines: {AS_LINES}")
+            yield Line(number, line, is_json)
     finally:
         if not file.closed:
             text.detach()

@@ -11,14 +11,14 @@ from jax.sharding import Mesh
 from jssm import sharding
 from jssm.formats.configs import FOLDER
 
-MeshSource = Mesh | str | os.PathLike[str]
+MeshSource = Mesh | tuple[int, int] | str | os.PathLike[str]
 
 
 def find_mesh(mesh: MeshSource) -> Mesh:
     """A mesh, its sizes as "2x4" (data by model), a name in `configs/meshes`, or the path of such a file."""
     if isinstance(mesh, Mesh):
         return sharding.checked(mesh)
-    sizes = mesh_sizes(os.fspath(mesh))
+    sizes = mesh_sizes("x".join(map(str, mesh)) if isinstance(mesh, tuple) else os.fspath(mesh))
     if sizes[0] * sizes[1] > jax.device_count():
         raise ValueError(
             f"a {sizes[0]}x{sizes[1]} mesh needs more than the {jax.device_count()} devices that JAX sees"

@@ -65,7 +65,9 @@ def tensors_of(model: Model) -> list[tuple[Slot, Any]]:
     leaves, structure = jax.tree.flatten(dataclasses.replace(model, origin=None), is_tensor)
     same_layers = isinstance(origin, Origin) and origin.structure == structure
     if not same_layers or [leaf.shape for leaf in leaves] != [slot.shape for slot in origin.slots]:
-        raise ValueError("only weights may change before saving: the file's keys fix the layers and shapes")
+        raise ValueError(
+            "only weights may change before a model or its state is saved: not its layers, shapes or edits"
+        )
     return list(zip(origin.slots, leaves, strict=True))
 
 

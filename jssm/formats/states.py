@@ -1,6 +1,7 @@
 """A sequence's state as a safetensors file."""
 
 import dataclasses
+import functools
 import json
 import operator
 from collections.abc import Mapping
@@ -15,11 +16,12 @@ import xxhash
 from jssm.errors import ModelError
 from jssm.formats.fingerprint import fingerprint
 from jssm.formats.sources import Source
-from jssm.formats.writer import replacing
+from jssm.formats.writer import replacing, require_replaceable
 from jssm.machine import require_memory, to_host
 from jssm.model import Model, State
 from jssm.states import (
     abstract_state,
+    as_state,
     bytes_of,
     caches_of,
     check_state,
@@ -30,6 +32,8 @@ from jssm.states import (
 )
 
 FORMAT, VERSION = "jssm state", "1"
+MOST_CAPACITY = 1 << 22  # that a file may ask for, since empty slots take no room in it
+FOREIGN = "the state of another model: its weights, adapters or settings differ"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,12 +43,27 @@ class Snapshot:
     state: State
     tokens: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int32))  # that led to it
     logits: np.ndarray | None = None  # of the next token
+    model: Model | None = dataclasses.field(default=None, repr=False)  # that made it, if that is known
+
+    @classmethod
+    def of(cls, state: "State | Snapshot", model: Model) -> "Snapshot":
+        if not isinstance(state, Snapshot):
+            return cls(as_state(state))
+        maker = state.model
+        if maker is not None and maker is not model and fingerprint(maker) != fingerprint(model):
+            raise ValueError(f"this is {FOREIGN}")
+        return state
+
+
+def check_destination(path: Source) -> None:
+    require_replaceable(path, "a saved state", lambda path: bool(_read(path)))
 
 
 def save_state(path: Source, model: Model, state: State | Snapshot) -> None:
-    """Write a state, or a batch of them. `path` changes only once all is written."""
-    snapshot = state if isinstance(state, Snapshot) else Snapshot(state)
-    state, caches = tuple(snapshot.state), caches_of(snapshot.state)
+    """Write a state, or a batch of them, atomically. It replaces only another saved state."""
+    check_destination(path)
+    snapshot = Snapshot.of(state, model)
+    state, caches = snapshot.state, caches_of(snapshot.state)
     ranks = (first_array(each).ndim for each in (state, abstract_state(model, None, None)))
     batch = len(first_array(state)) if operator.gt(*ranks) else None
     check_state(model, state, batch)
@@ -72,7 +91,7 @@ def load_state(path: Source, model: Model, capacity: int | None = None) -> State
 def load_snapshot(path: Source, model: Model, capacity: int | None = None) -> Snapshot:
     arrays, about = _read(Path(path).expanduser())
     if about.get("model") != fingerprint(model):
-        raise ModelError(f"{path} is the state of another model: its weights, adapters or settings differ")
+        raise ModelError(f"{path} is {FOREIGN}")
     try:
         return _assemble(arrays, about, model, capacity)
     except (LookupError, TypeError, ValueError, OverflowError, StopIteration) as error:
@@ -92,6 +111,8 @@ def _assemble(
         logits is not None and (logits.shape != (model.vocabulary_size,) or logits.dtype.kind != "f")
     ):
         raise ValueError("its tokens are not of this vocabulary")
+    if not capacity and int(about["capacity"]) > MOST_CAPACITY:
+        raise ValueError(f"its capacity is over {MOST_CAPACITY:,} tokens, so load_state needs capacity=")
     batch, capacity = int(about["batch"]) or None, capacity or int(about["capacity"]) or None
     if min(batch or 1, capacity or 1) < 1:
         raise ValueError("a batch or capacity must be at least 1")
@@ -107,12 +128,19 @@ def _assemble(
         if np.min(saved.position) < 0 or saved.keys.shape[-2] != min(filled, slots):
             raise ValueError("its caches do not hold as many tokens as they say")
 
-    def one(state: State) -> State:
-        return formed_like(resized(state, expected), like)
-
-    state = jax.jit(lambda state: model.sharded((jax.vmap(one) if batch else one)(state), bool(batch)))(state)
+    state = _restored(model, state, capacity, bool(batch))
     check_state(model, state, batch)
-    return Snapshot(state, tokens, logits)
+    return Snapshot(state, tokens, logits, model)
+
+
+@functools.partial(jax.jit, static_argnames=("capacity", "batched"))
+def _restored(model: Model, saved: State, capacity: int | None, batched: bool) -> State:
+    like = abstract_state(model, None, capacity, first_array(saved).dtype)
+
+    def one(state: State) -> State:
+        return formed_like(resized(state, jax.eval_shape(portable, like)), like)
+
+    return model.sharded((jax.vmap(one) if batched else one)(saved), batched)
 
 
 def _named(state: State) -> dict[str, Any]:

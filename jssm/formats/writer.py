@@ -12,6 +12,7 @@ import gguf
 import jax
 import numpy as np
 
+from jssm.errors import ModelError
 from jssm.formats import packing, planes
 from jssm.formats.reader import Metadata, Tensor, Value
 from jssm.formats.sources import Source
@@ -51,6 +52,18 @@ def write_gguf(
             writer.write_ti_data_to_file()
             for name in tensors:
                 writer.write_tensor_data(np.ascontiguousarray(contents(name)).view(np.uint8))
+
+
+def require_replaceable(path: Source, kind: str, is_one: Callable[[Path], bool]) -> None:
+    """So that a slip of the name cannot destroy a file of another kind, such as the model."""
+    target = Path(path).expanduser()
+    target.resolve().parent.stat()
+    if not target.exists() or (target.is_file() and not target.stat().st_size):
+        return
+    with contextlib.suppress(ModelError):
+        if target.is_file() and is_one(target):
+            return
+    raise FileExistsError(f"{target} exists and is not {kind}: choose another name, or remove it")
 
 
 @contextlib.contextmanager

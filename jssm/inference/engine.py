@@ -92,7 +92,7 @@ class Engine:
     def score(self, texts: Iterable[Prompt], contexts: Iterable[Prompt] | None = None) -> list[Score]:
         """The log-probabilities of each text's tokens, given its context if there is one."""
         texts = list(_several(texts))
-        if isinstance(contexts, str) or _is_chat(contexts) or contexts is None:
+        if isinstance(contexts, str | Mapping | None) or _is_chat(contexts):
             contexts = [contexts] * len(texts)  # type: ignore[list-item]
         if len(contexts := list(contexts)) != len(texts):
             raise ValueError(f"there are {len(texts)} texts, but {len(contexts)} contexts")
@@ -151,6 +151,7 @@ class Engine:
         elif np.ndim(prompt) != 1:
             raise TypeError(
                 f"each prompt must be a string, or a list of token ids or of messages, not {prompt!r:.40}"
+                " (one prompt of ids is [[1, 2]])"
             )
         return feeding.checked_tokens(self.model, prompt, ndim=1)
 
@@ -172,7 +173,7 @@ class Engine:
             return dict(settings)
         if isinstance(start, str | os.PathLike):
             start = load_snapshot(start, self.model)
-        start = start if isinstance(start, Snapshot) else Snapshot(tuple(start))
+        start = Snapshot.of(start, self.model)
         check_state(self.model, start.state, dtype=np.float32)
         return settings | {"state": start}
 
@@ -188,4 +189,8 @@ def _is_chat(prompt: Any) -> bool:
 
 
 def _several(prompts: Any) -> Iterable[Any]:
+    if isinstance(prompts, Mapping):
+        raise TypeError(
+            "expected prompts, not a dict: put a chat message in a list, and settings in a Request"
+        )
     return [prompts] if isinstance(prompts, str | Request) or _is_chat(prompts) else prompts

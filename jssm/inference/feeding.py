@@ -15,7 +15,7 @@ from jssm.kernels import Cache
 from jssm.kernels.dispatch import state_kept
 from jssm.kernels.shapes import in_chunks, valid_count, zero_padding
 from jssm.model import Model, State
-from jssm.states import caches_of, check_state, first_array
+from jssm.states import as_state, caches_of, check_state, first_array
 
 PIECES = 256, 32, 8
 """A call from Python runs as pieces of a chunk and these sizes, so a new length compiles nothing."""
@@ -169,10 +169,13 @@ def _tuned_for_caller(state: State) -> contextlib.AbstractContextManager[Any]:
 
 def checked_tokens(model: Model, tokens: Tokens, ndim: int, length: Any = None) -> Any:
     """Tokens as an int32 array, after every check that can be made on what is not traced."""
+    if not isinstance(model, Model):
+        raise TypeError(f"the first argument must be a model, not a {type(model).__name__}")
     traced = any(map(_is_traced, tokens)) if isinstance(tokens, list | tuple) else _is_traced(tokens)
     tokens = jnp.asarray(tokens) if traced else np.asarray(tokens)
     if tokens.size and not np.issubdtype(tokens.dtype, np.integer):
-        raise TypeError(f"token ids must be integers, not {tokens.dtype}")
+        found = "text: encode it with the tokenizer" if tokens.dtype.kind in "US" else tokens.dtype
+        raise TypeError(f"token ids must be integers, not {found}")
     if tokens.ndim != ndim:
         raise ValueError(
             f"expected {('one token', 'one sequence')[ndim]}, not shape {tokens.shape}: batch with jax.vmap"
@@ -185,7 +188,7 @@ def checked_tokens(model: Model, tokens: Tokens, ndim: int, length: Any = None) 
 
 
 def checked_input(model: Model, state: State, tokens: Tokens, length: Any, ndim: int) -> Any:
-    tokens, cache = checked_tokens(model, tokens, ndim, length), _first_cache(state)
+    tokens, cache = checked_tokens(model, tokens, ndim, length), _first_cache(as_state(state))
     if cache and cache.capacity and not _is_traced(cache.position) and not _is_traced(length):
         total = np.max(np.asarray(cache.position)) + _count(length, tokens.size)
         if total > cache.capacity:

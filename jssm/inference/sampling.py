@@ -65,18 +65,22 @@ def sample(
 ) -> Int[Array, ""]:
     """Draw a token. `seen` marks those that the repetition penalty applies to.
 
-    A logit of -inf forbids its token. NaN, +inf or no allowed token gives `NO_TOKEN`, which no model takes.
+    A logit of -inf forbids its token. NaN, +inf or no allowed token gives -1, which no model takes.
     """
     logits = jnp.asarray(logits)
     if logits.ndim != 1:
         raise ValueError(f"expected one token's logits, not shape {logits.shape}: batch with jax.vmap")
     if seen is not None:
-        require_shape("seen", jnp.asarray(seen), logits.shape)
-    return draw(
-        key,
-        settings.temperature,
-        restrict(settings, logits.astype(jnp.result_type(logits, jnp.float32)), seen),
-    )
+        require_shape("seen", seen := jnp.asarray(seen), logits.shape)
+    if all(isinstance(value, numbers.Real) for value in vars(settings).values()):
+        settings = settings.checked()
+    return _sample(settings, key, logits, seen)
+
+
+@jax.jit
+def _sample(settings: Sampling, key: PRNGKeyArray, logits: Array, seen: Array | None) -> Int[Array, ""]:
+    logits = logits.astype(jnp.result_type(logits, jnp.float32))
+    return draw(key, settings.temperature, restrict(settings, logits, seen))
 
 
 def restrict(

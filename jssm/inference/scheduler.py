@@ -141,7 +141,7 @@ class Scheduler:
             state, logits = feeding.step(self._model, state, output.tokens[-1])
         tokens = np.concatenate([_history(output.job), np.array(output.tokens, np.int32)])
         return dataclasses.replace(
-            part, state=Snapshot(state, tokens, None if logits is None else to_host(logits))
+            part, state=Snapshot(state, tokens, None if logits is None else to_host(logits), self._model)
         )
 
 

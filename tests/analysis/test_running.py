@@ -33,7 +33,7 @@ def test_edits_that_change_nothing_change_no_bit_and_traces_obey_the_recurrence(
 
 @mamba2
 def test_records_across_chunks_with_padding(model):
-    tokens, at = np.arange(300), [3, 151, 152, 3, -20, -1]
+    tokens, at = np.arange(300), [3, 151, 152, 3, -1, -20]
     records = [
         Record("state", 1, at=at),
         Record("state", 1, reduce=jnp.sum, name="sum"),
@@ -44,8 +44,8 @@ def test_records_across_chunks_with_padding(model):
     result = run(model, None, tokens, 281, record=records)
     states, sums = result.traces["state"][1], result.traces["sum"][1]
     assert_close(states[4], result.state[1].scan)
-    assert_close(states.sum(axis=(1, 2, 3)), sums[np.array(at)])
-    assert_same(result.traces["some"][0], result.traces["dt"][0][np.array(at)])
+    assert_close(states.sum(axis=(1, 2, 3)), sums[np.array(at) % 281])
+    assert_same(result.traces["some"][0], result.traces["dt"][0][np.array(at) % 281])
     assert not sums[281:].any()
 
 

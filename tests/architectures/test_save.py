@@ -34,9 +34,9 @@ def test_changed_weights_are_saved_in_the_type_asked_for(tiny, tmp_path):
 def test_a_failed_save_leaves_the_old_file(tiny, tmp_path):
     model, path = jssm.load(tiny("mamba")), tmp_path / "saved"
     path.write_text("old")
-    with pytest.raises(ValueError, match="layers and shapes"):
+    with pytest.raises(ValueError, match="only weights may change"):
         jssm.save(path, dataclasses.replace(model, blocks=model.blocks[:1]))
-    with pytest.raises(ValueError, match="layers and shapes"):
+    with pytest.raises(ValueError, match="only weights may change"):
         jssm.save(path, dataclasses.replace(model, norm=dataclasses.replace(model.norm, eps=0.1)))
     with pytest.raises(ValueError, match="cannot write matrices as Q4_K"):
         jssm.save(path, model, matrix_type="Q4_K")

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import jax
 import numpy as np
 import safetensors.numpy
 
@@ -148,7 +149,8 @@ def fuzz(count, folder):
             )
         try:
             if "state" in kind:
-                jssm.step(model, jssm.load_state(target, model), 0)[1].block_until_ready()
+                # Under jit, since a forged state may be valid and full.
+                jax.jit(jssm.step)(model, jssm.load_state(target, model), 0)[1].block_until_ready()
             else:
                 use_model(target, runs=kind == "keys" and draw.random() < 0.2)
             outcomes[kind, "read"] += 1

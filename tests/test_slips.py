@@ -1,0 +1,77 @@
+"""Easy mistakes lose nothing, and get an error that names the cause."""
+
+import dataclasses
+import shutil
+
+import jax
+import jax.numpy as jnp
+import pytest
+from click.testing import CliRunner
+
+import jssm
+from jssm.cli import main, options
+from jssm.formats.sources import DEMO
+
+
+@pytest.fixture(scope="module")
+def model():
+    return jssm.load(DEMO)
+
+
+def test_a_state_or_an_adapter_replaces_only_its_own_kind(model, tmp_path):
+    path, adapted = shutil.copy(DEMO, tmp_path), jssm.add_adapter(model, jax.random.key(0))
+    assert "is not a saved state" in CliRunner().invoke(main, ["generate", "It", "--save-state", path]).stderr
+    for name, save in [
+        ("state", lambda path: jssm.save_state(path, model, jssm.init_state(model))),
+        ("adapter", lambda path: jssm.save_adapter(path, adapted)),
+    ]:
+        with pytest.raises(FileExistsError, match=name):
+            save(path)
+        save(tmp_path / name)
+        save(tmp_path / name)
+    assert (tmp_path / DEMO.name).read_bytes() == DEMO.read_bytes()
+
+    by_dict, by_pair = (jssm.load(DEMO, kind([(tmp_path / "adapter", 0.5)])) for kind in (dict, list))
+    assert (
+        by_dict.blocks[0].mixer.in_proj.adapters[0].scale
+        == by_pair.blocks[0].mixer.in_proj.adapters[0].scale
+        == 1
+    )
+
+
+def test_a_completions_state_is_only_for_its_own_model(model, tmp_path):
+    (first,) = jssm.Engine(model).generate("It", 2, keep_state=True)
+    assert jssm.Engine(DEMO).generate("", 2, state=first.state)[0].stopped == "length"
+    other = dataclasses.replace(model, norm=jax.tree.map(jnp.negative, model.norm))
+    with pytest.raises(ValueError, match="another model"):
+        jssm.Engine(other).generate("", state=first.state)
+    with pytest.raises(ValueError, match="another model"):
+        jssm.save_state(tmp_path / "state", other, first.state)
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        (lambda model, _: jssm.Engine(model).generate({"role": "user", "content": "Hi"}), "not a dict"),
+        (lambda model, _: jssm.prefill(model, None, [1]), "expected a state"),
+        (lambda model, state: jssm.prefill(state, model, [1]), "must be a model"),
+        (lambda model, state: jssm.prefill(model, state, "Hi"), "encode it"),
+        (lambda model, state: jssm.step(model, jax.tree.map(jnp.bfloat16, state), 1), "must be float32"),
+        (lambda *_: jssm.sample(jssm.Sampling(top_p=90), jax.random.key(0), jnp.ones(5)), "top_p must be"),
+    ],
+)
+def test_wrong_arguments(model, slip, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        slip(model, jssm.init_state(model))
+
+
+@pytest.mark.parametrize("text", ['["It was", "She"]', '[\n  {"prompt": "It"}\n]', '{\n  "prompt": "It"\n}'])
+def test_json_that_is_not_lines(text, monkeypatch):
+    monkeypatch.setattr(options, "keep_compiled_programs", lambda: None)
+    result = CliRunner().invoke(main, ["batch"], input=text)
+    assert (result.exit_code, result.output.count("one object on each line")) == (1, 1)
+
+
+def test_a_system_message_goes_before_messages_that_have_none():
+    frame, user = options.chat_framing({"chat": True, "system": "Be"}), {"role": "user", "content": "Hi"}
+    assert frame([user]) == frame("Hi") == frame(frame("Hi")) == [{"role": "system", "content": "Be"}, user]
