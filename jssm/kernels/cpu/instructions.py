@@ -1,5 +1,6 @@
 """Integer operations for which each kind of processor has an instruction of its own."""
 
+import itertools
 from collections.abc import Callable
 
 from llvmlite import ir
@@ -9,12 +10,15 @@ from jssm.kernels.cpu.macros import I8, I16, I32, Tile, broadcast, builder, elem
 from jssm.kernels.cpu.simd import call, join, shuffle, where
 
 
+def _registers(row: ir.Value) -> list[ir.Value]:
+    return [shuffle(row, range(first, first + host.LANES)) for first in range(0, row.type.count, host.LANES)]
+
+
 def _by_register(emit: Callable[..., ir.Value], *operands: Tile) -> Tile:
     """`elementwise` for an instruction that takes exactly one register."""
 
     def emit_row(*rows: ir.Value) -> ir.Value:
-        parts = [range(first, first + host.LANES) for first in range(0, rows[0].type.count, host.LANES)]
-        return join([emit(*(shuffle(row, part) for row in rows)) for part in parts])
+        return join([emit(*parts) for parts in zip(*map(_registers, rows), strict=True)])
 
     return elementwise(emit_row, *operands)
 
@@ -23,11 +27,20 @@ def _as(element: ir.IntType, words: ir.Value) -> ir.Value:
     return Tile([words]).view(element).rows[0]
 
 
-def _accumulate(total: ir.Value, addend: ir.Value) -> ir.Value:
-    # The empty assembly keeps LLVM from regrouping a chain of sums, which would spill every product.
-    result = builder().add(total, addend)
-    signature = ir.FunctionType(result.type, [result.type])
-    return builder().asm(signature, "", f"={host.VECTOR_REGISTER},0", [result], side_effect=False)
+def _in_step(sums: Tile) -> Tile:
+    """The same words, through empty assembly that makes all their registers advance together.
+
+    LLVM would regroup a chain of sums, spilling every product, or finish one register's chain before the
+    next, reading memory out of order.
+    """
+    rows = sums.view(I32).rows
+    registers = [part for row in rows for part in _registers(row)]
+    constraints = [f"={host.VECTOR_REGISTER}"] * len(registers) + list(map(str, range(len(registers))))
+    kinds = [register.type for register in registers]
+    signature = ir.FunctionType(ir.LiteralStructType(kinds), kinds)
+    tied = builder().asm(signature, "", ",".join(constraints), registers, side_effect=False)
+    each = (builder().extract_value(tied, i) for i in range(len(registers)))
+    return Tile([join(list(itertools.islice(each, len(registers) // len(rows)))) for _ in rows])
 
 
 def _multiply_pairs(x: ir.Value, y: ir.Value) -> ir.Value:
@@ -40,30 +53,48 @@ def _multiply_pairs(x: ir.Value, y: ir.Value) -> ir.Value:
     return builder().add(*(shuffle(products, range(first, 2 * host.LANES, 2)) for first in (0, 1)))
 
 
+def _fused(name: str, element: ir.IntType, *operands: Tile) -> Tile:
+    return _by_register(
+        lambda total, x, y: call(name, total.type, total, _as(element, x), _as(element, y)), *operands
+    )
+
+
 def dot_pairs(total: Tile, x: Tile, y: Tile) -> Tile:
     """total + x0 y0 + x1 y1 in each lane, whose words hold two int16."""
-
-    def emit(total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
-        if host.VNNI:
-            return call(f"llvm.x86.avx512.vpdpwssd.{32 * host.LANES}", total.type, total, x, y)
-        return _accumulate(total, _multiply_pairs(_as(I16, x), _as(I16, y)))
-
-    return _by_register(emit, total, x, y)
+    if host.VNNI:
+        return _fused(f"llvm.x86.avx512.vpdpwssd.{32 * host.LANES}", I32, total, x, y)
+    return _in_step(total + _by_register(lambda x, y: _multiply_pairs(_as(I16, x), _as(I16, y)), x, y))
 
 
 def dot_quads(total: Tile, x: Tile, y: Tile) -> Tile:
-    """total + x0 y0 + ... + x3 y3, for unsigned bytes x of at most BYTE_DOT_BITS and signed bytes y."""
+    """total + x0 y0 + ... + x3 y3, for unsigned bytes x of at most FUSED_BYTE_DOT_BITS and signed bytes y."""
+    if host.ARM:
+        return _fused("llvm.aarch64.neon.sdot.v4i32.v16i8", I8, total, x, y)
+    return _fused(f"llvm.x86.avx512.vpdpbusd.{32 * host.LANES}", I32, total, x, y)
 
-    def emit(total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
-        if host.VNNI:
-            return call(f"llvm.x86.avx512.vpdpbusd.{32 * host.LANES}", total.type, total, x, y)
-        if host.ARM:
-            return call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, total, _as(I8, x), _as(I8, y))
-        name = "llvm.x86." + ("avx512.pmaddubs.w.512" if host.LANES == 16 else "avx2.pmadd.ub.sw")
-        pairs = call(name, lanes_of(I16, 2 * host.LANES), _as(I8, x), _as(I8, y))
-        return _accumulate(total, _multiply_pairs(pairs, pairs.type([1] * 2 * host.LANES)))
 
-    return _by_register(emit, total, x, y)
+def dot_halves(total: Tile, x: Tile, y: Tile) -> Tile:
+    """The same for x86 without VNNI, as two int16 in each word. They hold 2^(7 - bits of x) such sums."""
+    name = "llvm.x86." + ("avx512.pmaddubs.w.512" if host.LANES == 16 else "avx2.pmadd.ub.sw")
+    halves = _by_register(
+        lambda x, y: call(name, lanes_of(I16, 2 * host.LANES), _as(I8, x), _as(I8, y)), x, y
+    )
+    return _in_step(total.view(I16) + halves)
+
+
+def prefetch_after(total: Tile, start: ir.Value, offsets: range) -> Tile:
+    """`total`, with these lines asked for between its last use and its next.
+
+    LLVM would gather a loop's prefetches into one burst and out of order, which stalls.
+    """
+    first, *others = _registers(total.rows[0])
+    signature = ir.FunctionType(first.type, [first.type, start.type])
+    for offset in offsets:
+        code = f"prfm pldl1keep, [$2, #{offset}]" if host.ARM else f"prefetcht0 {offset}($2)"
+        first = builder().asm(
+            signature, code, f"={host.VECTOR_REGISTER},0,r", [first, start], side_effect=False
+        )
+    return Tile([join([first, *others]), *total.rows[1:]])
 
 
 def look_up_bytes(table: tuple[int, ...], indices: Tile) -> Tile:

@@ -84,9 +84,20 @@ class Plan:
         return _largest(self.layout.codes) * _largest(subscales) if subscales else 0
 
     @property
+    def narrow_sums(self) -> int:
+        """Words of bytes whose products add up in 16 bits, on a host that cannot add them in 32; else 0."""
+        if self.rounding.form == "int16" or host.FUSED_BYTE_DOT_BITS:
+            return 0
+        return min(1 << 7 - self.layout.codes.bits, self.layout.group // 4)
+
+    @property
     def rounding(self) -> Rounding:
         # Bytes take half the unpacking, which is most of the work when there are few tokens.
-        in_bytes = self.rows <= host.ACCUMULATORS // 4 and self.layout.codes.bits <= host.FUSED_BYTE_DOT_BITS
+        if host.FUSED_BYTE_DOT_BITS:
+            most_rows, most_bits = host.ACCUMULATORS // 4, host.FUSED_BYTE_DOT_BITS
+        else:
+            most_rows, most_bits = 1, min(host.BYTE_DOT_BITS, 4)
+        in_bytes = self.rows <= most_rows and self.layout.codes.bits <= most_bits
         form: Any = "bytes" if self.bits == 8 else "byte pairs" if in_bytes else "int16"
         layout, largest = self.layout, self.largest_weight
         if self.bits == 8:  # a scale serves at most as many columns as in llama.cpp

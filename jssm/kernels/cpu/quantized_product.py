@@ -10,7 +10,7 @@ from typing import Any
 from jssm.kernels.cpu import blocks
 from jssm.kernels.cpu.ffi import Task
 from jssm.kernels.cpu.host import PREFETCH
-from jssm.kernels.cpu.instructions import dot_pairs, dot_quads
+from jssm.kernels.cpu.instructions import dot_halves, dot_pairs, dot_quads, prefetch_after
 from jssm.kernels.cpu.macros import F32, I16, I32, Ref, Tile, broadcast, macro
 from jssm.kernels.cpu.plans import BLOCK, Plan, deliver, share, tile_lanes
 from jssm.kernels.cpu.simd import ending_in, fma, full, load, load_column, prefetch, scratch, shape, store
@@ -25,6 +25,7 @@ def quantized_product(plan: Plan) -> Task:
     # Subscales multiplied into unpacked weights let a whole slab add up with no pause between groups.
     folded = plan.unpack_first and rounding.form == "int16" and layout.subscales is not None
     vector_count = 2 + (rounding.words if rounding.form == "int16" else layout.group // 4)
+    multiply = dot_pairs if rounding.form == "int16" else dot_halves if plan.narrow_sums else dot_quads
 
     def reader(data: Ref, panel: Tile, group: Tile, lane: Any, lanes: int) -> blocks.Reader:
         return blocks.Reader(layout, data, (panel, group // per_block, lane), group % per_block, lanes)
@@ -59,13 +60,19 @@ def quantized_product(plan: Plan) -> Task:
     def dot(start: Any, weights: list[Tile], inputs: list[Tile], data: Ref, group_start: Any) -> Tile:
         """Each weight word meets one input word, or the low and the high bytes. Prefetches go in between."""
         totals = [broadcast(each, I32, rows, lanes) for each in (start, 0)]
+        sums = [broadcast(0, I32, rows, lanes)] * 2 if plan.narrow_sums else totals
         digits, lines = len(inputs) // len(weights), -(-group_bytes // 64)
         for i, word in enumerate(inputs):
-            multiply = dot_pairs if rounding.form == "int16" else dot_quads
-            totals[i % digits] = multiply(totals[i % digits], weights[i // digits].view(I32), word)
-            first, end = (lines * done // len(inputs) for done in (i, i + 1))
-            after = None if plan.unpack_first else totals[i % digits]
-            prefetch(data, group_start, ahead + 64 * first, 64 * (end - first), after)
+            nth, digit = divmod(i, digits)
+            sums[digit] = multiply(sums[digit], weights[nth].view(I32), word)
+            first, end = (ahead + 64 * (lines * done // len(inputs)) for done in (i, i + 1))
+            if plan.unpack_first:
+                prefetch(data, group_start, first, end - first)
+            else:
+                sums[digit] = prefetch_after(sums[digit], data.pointer(group_start), range(first, end, 64))
+            if plan.narrow_sums and (nth + 1) % plan.narrow_sums == 0:
+                totals[digit] = dot_pairs(totals[digit], sums[digit], broadcast(0x10001, I32, 1, lanes))
+                sums[digit] = broadcast(0, I32, rows, lanes)
         return totals[0] + (totals[1] << 8)
 
     @macro

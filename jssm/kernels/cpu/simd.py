@@ -118,18 +118,9 @@ def store(ref: Ref, index: Index, tile: Tile) -> None:
 
 
 @macro
-def prefetch(ref: Ref, index: Index, ahead: int, size: int, after: Tile | None = None) -> None:
-    """Ask for `size` bytes that lie `ahead` bytes past an element. They need not exist.
-
-    LLVM gathers a loop's prefetches into one burst, which stalls. `after` holds them until it is computed.
-    """
+def prefetch(ref: Ref, index: Index, ahead: int, size: int) -> None:
+    """Ask for `size` bytes that lie `ahead` bytes past an element. They need not exist."""
     start = ref.pointer(index)
-    if after is not None:
-        register = shuffle(after.rows[0], range(host.LANES))
-        signature = ir.FunctionType(start.type, [start.type, register.type])
-        start = builder().asm(
-            signature, "", f"=r,0,{host.VECTOR_REGISTER}", [start, register], side_effect=False
-        )
     for offset in range(ahead, ahead + size, 64):
         line = builder().gep(start, [I64(offset)], source_etype=I8)
         call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
