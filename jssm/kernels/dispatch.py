@@ -66,6 +66,7 @@ class Kernel:
     accelerator: str | None = None
     pallas: str | None = None
     cpu_pullback: str | None = None
+    linear: bool = False  # in its one float input; its CPU form then takes `exact`, to round nothing
 
     @functools.cached_property
     def pullback(self) -> "Kernel":
@@ -91,6 +92,7 @@ class _Call:
     in_place: bool
     forms: str
     batched: tuple[bool, ...] = ()  # which operands lead with the batch axis, if there is one
+    exact: bool = False
 
     def __repr__(self) -> str:
         return self.kernel.definition.__name__
@@ -124,6 +126,7 @@ class _Call:
         if name is None:
             return self.definition(*operands)
         form = functools.partial(pkgutil.resolve_name(name), in_place=self.in_place)
+        form = functools.partial(form, exact=True) if self.exact else form
         try:
             return jax.tree.leaves(self.run(form, *operands))
         except UncoveredError:
@@ -161,9 +164,23 @@ def _lower(platform: str | None, context: Any, *operands: Any, call: _Call) -> A
 
 def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: _Call) -> tuple[Any, Any]:
     weights = tangents[: call.tree.children()[0].num_leaves]
-    tuned = call.kernel.cpu_pullback and all(isinstance(tangent, ad.Zero) for tangent in weights)
-    result_tangents = tangents_of(call.definition, call.pullback if tuned else None, primals, tangents)
+    fixed = all(isinstance(tangent, ad.Zero) for tangent in weights)
+    if fixed and call.kernel.linear:
+        operands = (x if isinstance(t, ad.Zero) else t for x, t in zip(primals, tangents, strict=True))
+        result_tangents = _kernel_p.bind(*operands, call=dataclasses.replace(call, exact=True))
+    else:
+        pullback = call.pullback if fixed and call.kernel.cpu_pullback else None
+        result_tangents = tangents_of(call.definition, pullback, primals, tangents)
     return _kernel_p.bind(*primals, call=dataclasses.replace(call, in_place=False)), result_tangents
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: _Call) -> list[Any]:
+    wanted = list(map(ad.is_undefined_primal, operands))
+    if not call.kernel.linear or any(wanted[: call.tree.children()[0].num_leaves]):
+        raise NotImplementedError(f"{call} has no transpose in these arguments: use jax.vjp")
+    primals = [jnp.zeros_like(x.aval) if w else x for x, w in zip(operands, wanted, strict=True)]
+    pulled = call.pullback(primals, list(map(ad.instantiate_zeros, cotangents)))
+    return [each if w else None for each, w in zip(pulled, wanted, strict=True)]
 
 
 def _batch(mapped: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], *, call: _Call) -> Any:
@@ -207,4 +224,5 @@ _kernel_p.def_abstract_eval(_abstract_eval)
 for _platform in (None, "cpu", "tpu"):
     mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_platform)
 ad.primitive_jvps[_kernel_p] = _jvp
+ad.primitive_transposes[_kernel_p] = _transpose
 batching.fancy_primitive_batchers[_kernel_p] = _batch

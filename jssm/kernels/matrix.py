@@ -128,10 +128,14 @@ def float_rows(data: Array, state: None, rows: Int[Array, "*T"]) -> tuple[None, 
 
 _rows_kernel = Kernel(float_rows, cpu="jssm.kernels.cpu.product:float_rows")
 _kernel = Kernel(
-    product, cpu="jssm.kernels.cpu.product:product", cpu_pullback="jssm.kernels.cpu.pullbacks.product:product"
+    product,
+    cpu="jssm.kernels.cpu.product:product",
+    cpu_pullback="jssm.kernels.cpu.pullbacks.product:product",
+    linear=True,
 )
 _routed_kernel = Kernel(
     routed_product,
     cpu="jssm.kernels.cpu.product:routed_product",
     cpu_pullback="jssm.kernels.cpu.pullbacks.product:routed_product",
+    linear=True,
 )

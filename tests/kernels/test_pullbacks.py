@@ -32,8 +32,9 @@ def assert_tuned_pullback_agrees(function, *primals):
     ("tensor_type", "tokens"), [("BF16", 1), ("Q8_0", 300), ("Q4_K", 3), ("Q6_K", 9), ("IQ4_XS", 9)]
 )
 def test_product(tensor_type, tokens):
-    matrix, _ = random_matrix(tensor_type, 170, 512)
-    assert_tuned_pullback_agrees(lambda x: matrix @ x, draw(tokens, 512))
+    (matrix, exact), x = random_matrix(tensor_type, 170, 512), draw(tokens, 512)
+    assert_tuned_pullback_agrees(lambda x: matrix @ x, x)
+    assert_close(jax.jvp(lambda x: matrix @ x, (x,), (x,))[1], x @ exact.T, 2e-6)  # a tangent is not rounded
 
 
 @pytest.mark.parametrize(("tokens", "vectors"), [(1, 1), (9, 3), (400, 1)])

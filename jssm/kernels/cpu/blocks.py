@@ -8,8 +8,9 @@ from numba.core import cgutils
 
 from jssm.kernels.cpu.instructions import look_up_bytes
 from jssm.kernels.cpu.macros import F32, I16, I32, I64, Ref, Tile, builder
-from jssm.kernels.cpu.simd import from_float16, full, load, load_as
-from jssm.kernels.layouts import PANEL, Float, Integers, Layout
+from jssm.kernels.cpu.simd import fma, from_float16, full, load, load_as, to_float32
+from jssm.kernels.layouts import LAYOUTS, PANEL, Float, Integers, Layout
+from jssm.kernels.matrix import Matrix
 
 EACH_BYTE = 0x01010101
 
@@ -84,3 +85,21 @@ class Reader:
         if spec.table:
             return look_up_bytes(spec.table, value)
         return value ^ ones * 128 if spec.twos_complement else value
+
+
+def kind_of(matrix: Matrix) -> str:
+    """Its layout, or the dtype of its floats."""
+    return matrix.layout or matrix.data.dtype.name
+
+
+def float_columns(kind: str, data: Ref, at: tuple[Any, Any, Any], count: int, lanes: int) -> list[Tile]:
+    """Exact weights from a panel, a column and a row on. For quantized ones, `count` is one whole group."""
+    (panel, column, row), layout = at, LAYOUTS.get(kind)
+    if layout is None:
+        return [to_float32(load(data, (panel, column + k, row), 1, lanes), kind) for k in range(count)]
+    block, group = column // layout.weights, column % layout.weights // layout.group
+    read = Reader(layout, data, (panel, block, row), group, lanes)
+    scale, offset = read.number(layout.scale), read.offset()
+    scale = scale * read.integer(layout.subscales).astype(F32) if layout.subscales else scale
+    codes = ((read.four_codes(k - k % 4) >> 8 * (k % 4) & 255) - layout.codes.zero for k in range(count))
+    return [fma(code.astype(F32), scale, offset) for code in codes]

@@ -2,7 +2,7 @@
 
 A task multiplies one panel by a run of tokens, in register tiles with a row for each token and a lane
 for each output. Quantized weights are never expanded in memory: the input is rounded to integers, whose
-dot instructions do two or four times the work of float32's.
+dot instructions do two or four times the work of float32's. A derivative is `exact`, and takes float32.
 """
 
 import functools
@@ -14,33 +14,39 @@ import jax
 import jax.numpy as jnp
 
 from jssm.kernels import routing
+from jssm.kernels.cpu import blocks
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import PREFETCH
 from jssm.kernels.cpu.macros import Ref, Tile, macro
 from jssm.kernels.cpu.plans import BLOCK, Plan, deliver, share, source, tile_lanes, tile_rows
 from jssm.kernels.cpu.quantized_product import quantized_product
 from jssm.kernels.cpu.rounding import round_tokens
-from jssm.kernels.cpu.simd import ending_in, fma, full, load, prefetch, scratch, shape, store, to_float32
+from jssm.kernels.cpu.simd import ending_in, fma, full, load, prefetch, scratch, shape, store
 from jssm.kernels.dispatch import UncoveredError
-from jssm.kernels.layouts import PANEL
+from jssm.kernels.layouts import LAYOUTS, PANEL
 from jssm.kernels.matrix import Matrix
 
 
-def product(matrix: Matrix, state: None, x: jax.Array, *, in_place: bool) -> Any:
+def product(matrix: Matrix, state: None, x: jax.Array, *, in_place: bool, exact: bool = False) -> Any:
     count = math.prod(x.shape[:-1])
-    y = _scheduled(matrix, x, count, count, lambda rows: routing.in_order(count, rows, BLOCK))
+    y = _scheduled(matrix, x, count, count, lambda rows: routing.in_order(count, rows, BLOCK), exact)
     return state, y.reshape(*x.shape[:-1], -1)
 
 
-def routed_product(matrix: Matrix, state: None, inputs: Any, *, in_place: bool) -> Any:
+def routed_product(matrix: Matrix, state: None, inputs: Any, *, in_place: bool, exact: bool = False) -> Any:
     (x, experts), stack = inputs, matrix.shape[0]
     schedule = functools.partial(routing.by_expert, experts.ravel(), stack)
-    y = _scheduled(matrix, x, experts.size, -(-experts.size // stack), schedule)
+    y = _scheduled(matrix, x, experts.size, -(-experts.size // stack), schedule, exact)
     return state, y.reshape(*experts.shape, -1)
 
 
 def _scheduled(
-    matrix: Matrix, x: jax.Array, count: int, usual_run: int, schedule: Callable[[int], routing.Schedule]
+    matrix: Matrix,
+    x: jax.Array,
+    count: int,
+    usual_run: int,
+    schedule: Callable[[int], routing.Schedule],
+    exact: bool,
 ) -> jax.Array:
     """`count` rows of results. `schedule` arranges them in tiles of the size that suits the usual run."""
     if x.dtype != jnp.float32 or x.size == 0:
@@ -51,8 +57,8 @@ def _scheduled(
     how = Launch(len(runs) * panels, result.size * columns, [result], streams=len(runs) == 1)
     operands = matrix.data, places, runs
 
-    if matrix.layout is None:
-        (y,) = launch(_float_product, how, *operands, tokens, dtype=matrix.data.dtype.name, rows=rows)
+    if matrix.layout is None or exact:
+        (y,) = launch(_float_product, how, *operands, tokens, kind=blocks.kind_of(matrix), rows=rows)
     else:
         plan = Plan.choose(matrix.layout, matrix.activation_bits, usual_run)
         rounded = round_tokens(tokens, places, count // len(tokens), plan)
@@ -80,9 +86,10 @@ def _float_rows() -> Task:
     return task
 
 
-def _float_product(dtype: str, rows: int) -> Task:
-    lanes = tile_lanes(rows)
-    column_bytes = PANEL * jnp.dtype(dtype).itemsize
+def _float_product(kind: str, rows: int) -> Task:
+    lanes, layout = tile_lanes(rows), LAYOUTS.get(kind)
+    block_columns, block_bytes = (layout.weights, layout.size) if layout else (1, jnp.dtype(kind).itemsize)
+    last_axis, step = (PANEL * block_bytes, layout.group) if layout else (PANEL, 4)
 
     @macro
     def tokens_of(places: Ref, slot: Tile, x: Ref, y: Ref) -> tuple[Tile, ...]:
@@ -91,29 +98,28 @@ def _float_product(dtype: str, rows: int) -> Task:
     @macro
     def add_columns(total: Tile, weights: Ref, x: Ref, at: Any, k: Tile, count: int) -> Tile:
         panel, tokens, lane = at
-        prefetch(weights, (panel, k, 0), PREFETCH, count * column_bytes)
-        terms = [
-            (
-                to_float32(load(weights, (panel, k + i, lane), 1, lanes), dtype),
-                Tile([load(x, (token, k + i)).rows[0] for token in tokens]),
-            )
-            for i in range(count)
-        ]
-        for weight, inputs in terms:
-            total = fma(weight, inputs, total)
+        passed = k % block_columns * (PANEL * block_bytes) // block_columns
+        prefetch(
+            weights,
+            (panel, k // block_columns, passed),
+            PREFETCH,
+            count * PANEL * block_bytes // block_columns,
+        )
+        for i, weight in enumerate(blocks.float_columns(kind, weights, (panel, k, lane), count, lanes)):
+            total = fma(weight, Tile([load(x, (token, k + i)).rows[0] for token in tokens]), total)
         return total
 
     def task(index: int, buffers: Any) -> None:
         weights, places, runs, x, y = buffers
-        weights, columns, totals = ending_in(weights, PANEL), shape(x)[1], scratch(rows, PANEL)
+        weights, columns, totals = ending_in(weights, last_axis), shape(x)[1], scratch(rows, PANEL)
         panel, column, first, end = share(index, runs, y)
         for slot in range(first, end, rows):
             tokens = tokens_of(places, slot, x, y)
             for lane in range(0, PANEL, lanes):
                 total = full(0, rows, lanes)
-                for k in range(0, columns - 3, 4):
-                    total = add_columns(total, weights, x, (panel, tokens, lane), k, 4)
-                for k in range(columns // 4 * 4, columns):
+                for k in range(0, columns - step + 1, step):
+                    total = add_columns(total, weights, x, (panel, tokens, lane), k, step)
+                for k in range(columns // step * step, columns):
                     total = add_columns(total, weights, x, (panel, tokens, lane), k, 1)
                 store(totals, (0, lane), total)
             for i in range(rows):

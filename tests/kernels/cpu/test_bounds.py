@@ -93,9 +93,10 @@ def check(kernel, *operands, tolerance=1e-5, **options):
             functools.partial(both_ways, call), results, *operands
         )
 
-    form = functools.partial(pkgutil.resolve_name(kernel.cpu), in_place=True, **options)
-    with mock.patch("jax.ffi.ffi_call", guarded_call), contextlib.suppress(UncoveredError):
-        assert_close(jax.jit(form)(*operands), exact, tolerance)
+    for more in [{}, {"exact": True}][: 1 + kernel.linear]:
+        form = functools.partial(pkgutil.resolve_name(kernel.cpu), in_place=True, **options, **more)
+        with mock.patch("jax.ffi.ffi_call", guarded_call), contextlib.suppress(UncoveredError):
+            assert_close(jax.jit(form)(*operands), exact, tolerance)
     if kernel.cpu_pullback:
         cotangents = jax.tree.map(lambda x: draw(*x.shape), exact)
         check(kernel.pullback, *operands[:2], (operands[2], *cotangents), tolerance=tolerance, **options)

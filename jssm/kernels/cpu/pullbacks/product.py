@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jssm.kernels import routing
 from jssm.kernels.cpu import blocks
 from jssm.kernels.cpu.ffi import Launch, Task, launch
-from jssm.kernels.cpu.macros import F32, Ref, Tile, macro
+from jssm.kernels.cpu.macros import Ref, Tile, macro
 from jssm.kernels.cpu.plans import tile_lanes, tile_rows
-from jssm.kernels.cpu.simd import fma, load, part, prefetch, scratch, shape, store, to_float32
+from jssm.kernels.cpu.simd import fma, load, part, prefetch, scratch, shape, store
 from jssm.kernels.cpu.small import clear, copy_transposed
 from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.layouts import LAYOUTS, PANEL
@@ -50,7 +50,7 @@ def _by_slots(matrix: Matrix, y_bar: jax.Array, schedule: routing.Schedule, rows
         raise UncoveredError
     result = jax.ShapeDtypeStruct((len(places), columns), y_bar.dtype)
     how = Launch(len(runs) * columns // COLUMNS, y_bar.size * columns, [result])
-    kind = matrix.layout or matrix.data.dtype.name
+    kind = blocks.kind_of(matrix)
     return launch(_transposed_product, how, matrix.data, runs, y_bar, kind=kind, rows=rows)[0]
 
 
@@ -61,17 +61,11 @@ def _transposed_product(kind: str, rows: int) -> Task:
     @macro
     def expand(columns: Ref, data: Ref, panel: Tile, column: Tile) -> None:
         """The group of columns from `column` on, each as a row of `columns`."""
-        if layout is None:
-            store(columns, (0, 0), to_float32(load(data, (panel, column, 0), group, PANEL), kind))
-            return
-        at = panel, column // layout.weights, 0
-        read = blocks.Reader(layout, data, at, column % layout.weights // group, PANEL)
-        scale, offset = read.number(layout.scale), read.offset()
-        scale = scale * read.integer(layout.subscales).astype(F32) if layout.subscales else scale
-        for k in range(group):
-            code = (read.four_codes(k - k % 4) >> 8 * (k % 4) & 255) - layout.codes.zero
-            store(columns, (column % COLUMNS + k, 0), fma(code.astype(F32), scale, offset))
-        prefetch(data, (panel + DEPTH // PANEL, at[1], 0), 0, min(PANEL * layout.size, 2048))
+        for k, weights in enumerate(blocks.float_columns(kind, data, (panel, column, 0), group, PANEL)):
+            store(columns, (column % COLUMNS + k, 0), weights)
+        if layout:
+            later = panel + DEPTH // PANEL, column // layout.weights, 0
+            prefetch(data, later, 0, min(PANEL * layout.size, 2048))
 
     def task(index: int, buffers: Any) -> None:
         data, runs, y_bar, x_bar = buffers
