@@ -37,10 +37,17 @@ def throughput(path: Path, rounds: int) -> str:
     requests = [jssm.Request(prompt, max_new_tokens=count) for prompt, count in pairs]
     fed, made = lengths.sum(axis=0)
 
-    def in_arrival_order() -> None:
-        before = engine.counts["new tokens"]
-        list(engine.run(requests, temperature=0))
-        assert engine.counts["new tokens"] - before > 0.99 * made
+    def in_arrival_order(requests: list[jssm.Request]) -> float:
+        before, wanted = (
+            engine.counts["new tokens"],
+            sum(each.settings["max_new_tokens"] for each in requests),
+        )
+        seconds = next(timed(lambda: list(engine.run(requests, temperature=0))))
+        assert engine.counts["new tokens"] - before > 0.99 * wanted
+        return seconds
+
+    warm_up = [requests[lengths.sum(axis=1).argmax()], *requests[:32]]  # which has the same shapes
+    our_runs = map(in_arrival_order, [warm_up, *[requests] * rounds])
 
     def predicted() -> Iterator[float]:
         shapes = HEADLINE["prefill 512"], HEADLINE["decode x16"]
@@ -59,9 +66,7 @@ def throughput(path: Path, rounds: int) -> str:
             while True:
                 yield process.submit(peer.serve, str(path), pairs, 16, thread_count()).result()
 
-        seconds = in_turn(
-            {"ours": timed(in_arrival_order), "predicted": predicted(), "peer": theirs()}, rounds
-        )
+        seconds = in_turn({"ours": our_runs, "predicted": predicted(), "peer": theirs()}, rounds)
     ratio, share = (seconds[side] / seconds["ours"] for side in ("peer", "predicted"))
     done = f"{fed:,} prompt and {made:,} new tokens in {seconds['ours']:.1f} s"
     return f"{done}: {ratio:.2f}x llama.cpp, and {share:.0%} of what the fixed shapes predict"

@@ -1,6 +1,5 @@
 """A scan, written out as the attention that it amounts to."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from jssm.analysis.running import rates, run
-from jssm.analysis.sites import Record
+from jssm.analysis.sites import Record, as_tree
 from jssm.kernels.selective_scan import log_decay
 from jssm.machine import require_memory
 from jssm.model import Model, State
@@ -35,17 +34,17 @@ def hidden_attention(
         raise ValueError(f"row {row} is not among the {len(tokens)} tokens")
     traces = run(model, state, tokens, record=[Record(site, layer) for site in ("dt", "B", "C")]).traces
     terms = rates(model)[layer], *(traces[site][layer] for site in ("dt", "B", "C"))
-
-    def one(i: Any) -> Array:
-        return (reduce or jnp.asarray)(_row(*terms, i % len(tokens)))
-
+    reducer = as_tree(reduce or jnp.asarray)
     if row is not None:
-        return one(row)
-    whole = functools.partial(lax.map, jax.checkpoint(one), jnp.arange(len(tokens)))
-    require_memory(
-        2 * bytes_of(jax.eval_shape(whole)), "this hidden attention", "take one row, or pass reduce="
-    )
-    rows = whole()
+        return reducer(_row(*terms, jnp.mod(row, len(tokens))))
+    size = 2 * bytes_of(_rows.eval_shape(reducer, terms))
+    require_memory(size, "this hidden attention", "take one row, or pass reduce=")
+    return _rows(reducer, terms)
+
+
+@jax.jit
+def _rows(reduce: Callable[[Array], Array], terms: tuple[Array, ...]) -> Array:
+    rows = lax.map(jax.checkpoint(lambda i: reduce(_row(*terms, i))), jnp.arange(len(terms[1])))
     return jnp.moveaxis(rows, 0, max(rows.ndim - 2, 0))
 
 

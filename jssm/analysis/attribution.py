@@ -11,6 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array, Float
 
 from jssm.analysis.running import embed, run
+from jssm.analysis.sites import as_tree
 from jssm.inference.feeding import checked_tokens
 from jssm.kernels.shapes import require_shape
 from jssm.model import Model, State
@@ -22,7 +23,7 @@ Metric = Any
 
 def as_function(model: Model, metric: Metric) -> Callable[[Array], Array]:
     if callable(metric):
-        return metric if isinstance(metric, Partial) else Partial(metric)
+        return as_tree(metric)
     return Partial(_log_probability, checked_tokens(model, metric, ndim=0))
 
 

@@ -51,7 +51,10 @@ def _blocks(model: Model) -> list[Block]:
 def embed(model: Model, tokens: Any, dtype: Any = jnp.float32) -> Float[Array, "T d"]:
     """What the first block gets for these tokens, and `run` takes in their place."""
     tokens = feeding.checked_tokens(model, tokens, ndim=1)
-    return model.embed(jnp.asarray(tokens), jnp.int32(len(tokens)), dtype)
+    return _embed(model, tokens, np.int32(len(tokens)), dtype)
+
+
+_embed = jax.jit(Model.embed, static_argnames="dtype")
 
 
 def run(

@@ -68,7 +68,7 @@ def Record(
     at = None if at is None else jnp.atleast_1d(jnp.asarray(at))
     if at is not None and (at.ndim > 1 or not jnp.issubdtype(at.dtype, jnp.integer)):
         raise TypeError(f"at must be a list of positions, not {at.dtype}{list(at.shape)}")
-    return Recording(*_place(site, layers), name or site, reduce and _as_tree(reduce), at)
+    return Recording(*_place(site, layers), name or site, reduce and as_tree(reduce), at)
 
 
 def Edit(site: str, function: Callable[[Array, Array], Array], layers: Layers = None) -> Editing:
@@ -76,10 +76,10 @@ def Edit(site: str, function: Callable[[Array, Array], Array], layers: Layers = 
 
     The arguments bound in a `jax.tree_util.Partial` are leaves, so new values of them compile nothing.
     """
-    return Editing(*_place(site, layers), _as_tree(function))
+    return Editing(*_place(site, layers), as_tree(function))
 
 
-def _as_tree(function: Callable[..., Any]) -> Partial:
+def as_tree(function: Callable[..., Any]) -> Partial:
     return function if isinstance(function, Partial) else Partial(function)
 
 

@@ -1,5 +1,7 @@
 """The `jssm` command. Subcommands import JAX when they run, so that help is instant."""
 
+import atexit
+import gc
 import signal
 from typing import Any
 
@@ -35,3 +37,6 @@ def _printable(message: str) -> str:
 @click.version_option(package_name="jssm")
 def main() -> None:
     """Run Mamba-family language models from GGUF files."""
+    # Importing and tracing make many objects and little garbage. Searching it less saves a tenth of start-up.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
