@@ -5,6 +5,7 @@ floats with the weights' scale (after each group, or after the slab if groups ha
 gain the weights' offsets, and are added to the total with the tokens' scale.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from jssm.kernels.cpu import blocks
@@ -30,15 +31,18 @@ def quantized_product(plan: Plan) -> Task:
     def reader(data: Ref, panel: Tile, group: Tile, lane: Any, lanes: int) -> blocks.Reader:
         return blocks.Reader(layout, data, (panel, group // per_block, lane), group % per_block, lanes)
 
-    def unpack(read: blocks.Reader) -> list[Tile]:
-        """A group's scale (or integer subscale), its offset, and the words that the dot instruction takes."""
+    def unpack(read: blocks.Reader) -> Iterator[Tile]:
+        """A group's scale (or integer subscale), its offset, and the words that the dot instruction takes.
+
+        Each is emitted when it is asked for. LLVM keeps that order, and would spill words that came early.
+        """
         factor = read.integer(layout.subscales) if layout.subscales else read.number(layout.scale)
-        words = [read.four_codes(k) for k in range(0, layout.group, 4)]
-        if rounding.form == "int16":
-            pairs = [half for word in words for half in ((word & 0x00FF00FF).view(I16), word.view(I16) >> 8)]
-            twice = (factor & 0xFFFF | factor << 16).view(I16) if folded else None
-            words = [(pair - layout.codes.zero) * twice for pair in pairs] if folded else pairs
-        return [vector.view(F32) for vector in (factor, read.offset(), *words)]
+        yield from (factor.view(F32), read.offset())
+        twice = (factor & 0xFFFF | factor << 16).view(I16) if folded else None
+        for word in map(read.four_codes, range(0, layout.group, 4)):
+            halves = (word & 0x00FF00FF).view(I16), word.view(I16) >> 8
+            for each in halves if rounding.form == "int16" else [word]:
+                yield ((each - layout.codes.zero) * twice if folded else each).view(F32)
 
     @macro
     def stash(unpacked: Ref, data: Ref, panel: Tile, slab: Tile, nth: Tile) -> None:
@@ -50,22 +54,30 @@ def quantized_product(plan: Plan) -> Task:
         """What `unpack` gives for a group, then its part of `Rounded`. Those left unused cost nothing."""
         (unpacked, data, codes, *others), (panel, slab, tile, lane) = sources, place
         if plan.unpack_first:
-            weights = [load(unpacked, (nth, i, lane), 1, lanes) for i in range(vector_count)]
+            weights: Any = (load(unpacked, (nth, i, lane), 1, lanes) for i in range(vector_count))
         else:
             weights = unpack(reader(data, panel, slab * per_slab + nth, lane, lanes))
         codes, at = ending_in(codes, per_slab, rows, rounding.words), (slab, tile, nth, 0)
-        inputs = [load(codes, (*at, i), rows, 1) for i in range(rounding.words)]
-        return weights, inputs, *(load_column(ending_in(each, per_slab, rows), at, rows) for each in others)
+        inputs = (load(codes, (*at, i), rows, 1) for i in range(rounding.words))
+        return (
+            next(weights),
+            next(weights),
+            weights,
+            inputs,
+            *(load_column(ending_in(each, per_slab, rows), at, rows) for each in others),
+        )
 
-    def dot(start: Any, weights: list[Tile], inputs: list[Tile], data: Ref, group_start: Any) -> Tile:
+    def dot(start: Any, weights: Iterator[Tile], inputs: Iterator[Tile], data: Ref, group_start: Any) -> Tile:
         """Each weight word meets one input word, or the low and the high bytes. Prefetches go in between."""
         totals = [broadcast(each, I32, rows, lanes) for each in (start, 0)]
         sums = [broadcast(0, I32, rows, lanes)] * 2 if plan.narrow_sums else totals
-        digits, lines = len(inputs) // len(weights), -(-group_bytes // 64)
+        digits, lines = rounding.words // (vector_count - 2), -(-group_bytes // 64)
         for i, word in enumerate(inputs):
             nth, digit = divmod(i, digits)
-            sums[digit] = multiply(sums[digit], weights[nth].view(I32), word)
-            first, end = (ahead + 64 * (lines * done // len(inputs)) for done in (i, i + 1))
+            if digit == 0:
+                weight = next(weights).view(I32)
+            sums[digit] = multiply(sums[digit], weight, word)
+            first, end = (ahead + 64 * (lines * done // rounding.words) for done in (i, i + 1))
             if plan.unpack_first:
                 prefetch(data, group_start, first, end - first)
             else:
@@ -84,7 +96,7 @@ def quantized_product(plan: Plan) -> Task:
 
     @macro
     def add_products(part: Tile, sources: Any, place: Any, nth: Tile) -> Tile:
-        (factor, _, *weights), inputs, scales, starts, _ = operands(sources, place, nth)
+        factor, _, weights, inputs, scales, starts, _ = operands(sources, place, nth)
         data, panel, group = sources[1], place[0], place[1] * per_slab + nth
         group_start = panel, group // per_block, group % per_block * group_bytes
         dots = dot(part if folded else starts if layout.codes.zero else 0, weights, inputs, data, group_start)
@@ -100,7 +112,7 @@ def quantized_product(plan: Plan) -> Task:
 
     @macro
     def add_offset(part: Tile, sources: Any, place: Any, nth: Tile) -> Tile:
-        (_, offset, *_), _, scales, _, sums = operands(sources, place, nth)
+        _, offset, _, _, scales, _, sums = operands(sources, place, nth)
         return fma(scaled(sums, scales), offset, part) if layout.offset else part
 
     @macro
