@@ -82,15 +82,15 @@ def dot_halves(total: Tile, x: Tile, y: Tile) -> Tile:
     return _in_step(total.view(I16) + halves)
 
 
-def prefetch_after(total: Tile, start: ir.Value, offsets: range) -> Tile:
-    """`total`, with these lines asked for between its last use and its next.
+def prefetch_after(total: Tile, start: ir.Value, offsets: range, level: int) -> Tile:
+    """`total`, with these lines asked into the cache of this level between its last use and its next.
 
     LLVM would gather a loop's prefetches into one burst and out of order, which stalls.
     """
     first, *others = _registers(total.rows[0])
     signature = ir.FunctionType(first.type, [first.type, start.type])
     for offset in offsets:
-        code = f"prfm pldl1keep, [$2, #{offset}]" if host.ARM else f"prefetcht0 {offset}($2)"
+        code = f"prfm pldl{level}keep, [$2, #{offset}]" if host.ARM else f"prefetcht{level - 1} {offset}($2)"
         first = builder().asm(
             signature, code, f"={host.VECTOR_REGISTER},0,r", [first, start], side_effect=False
         )

@@ -23,6 +23,8 @@ def quantized_product(plan: Plan) -> Task:
     per_block, per_slab = layout.weights // layout.group, rounding.slab // layout.group
     panel_bytes, group_bytes = PANEL * layout.size, -(-PANEL * layout.size // per_block)
     ahead = max(PREFETCH, per_slab * group_bytes if plan.unpack_first else 0)
+    # On Zen 4, the other cache would cost a fifth for Q8_0, and a quarter for blocks of many groups.
+    cache_level = 1 if per_block == 1 else 2
     # Subscales multiplied into unpacked weights let a whole slab add up with no pause between groups.
     folded = plan.unpack_first and rounding.form == "int16" and layout.subscales is not None
     vector_count = 2 + (rounding.words if rounding.form == "int16" else layout.group // 4)
@@ -81,7 +83,8 @@ def quantized_product(plan: Plan) -> Task:
             if plan.unpack_first:
                 prefetch(data, group_start, first, end - first)
             else:
-                sums[digit] = prefetch_after(sums[digit], data.pointer(group_start), range(first, end, 64))
+                offsets = range(first, end, 64)
+                sums[digit] = prefetch_after(sums[digit], data.pointer(group_start), offsets, cache_level)
             if plan.narrow_sums and (nth + 1) % plan.narrow_sums == 0:
                 totals[digit] = dot_pairs(totals[digit], sums[digit], broadcast(0x10001, I32, 1, lanes))
                 sums[digit] = broadcast(0, I32, rows, lanes)

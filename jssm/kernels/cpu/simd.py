@@ -119,11 +119,11 @@ def store(ref: Ref, index: Index, tile: Tile) -> None:
 
 @macro
 def prefetch(ref: Ref, index: Index, ahead: int, size: int) -> None:
-    """Ask for `size` bytes that lie `ahead` bytes past an element. They need not exist."""
+    """Ask the second-level cache for `size` bytes, `ahead` bytes past an element. They need not exist."""
     start = ref.pointer(index)
     for offset in range(ahead, ahead + size, 64):
         line = builder().gep(start, [I64(offset)], source_etype=I8)
-        call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+        call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
 
 
 @macro
