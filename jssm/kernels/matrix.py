@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -50,7 +51,11 @@ class Matrix:
 
     def __matmul__(self, x: Float[Array, "*T columns"]) -> Float[Array, "*T rows"]:
         """The product with each vector along the last axis of `x`."""
-        return _kernel(self, None, x)[1]
+        return self.split(x, ())[0]
+
+    def split(self, x: Float[Array, "*T columns"], ends: Sequence[int]) -> list[Array]:
+        """The product, cut after these rows. Cutting it afterwards would copy it."""
+        return _kernel(self, None, x, ends=tuple(ends))[1]
 
     def routed(self, x: Float[Array, "*T #k columns"], experts: Int[Array, "*T k"]) -> Array:
         """For a stack: the product of each of `experts` with its vector of `x`, which they may share."""
@@ -97,21 +102,21 @@ def _dequantize(layout: Layout, blocks: UInt8[Array, "a bytes b"], dtype: Any) -
 
 
 def product(
-    matrix: Matrix, state: None, x: Float[Array, "*T columns"]
-) -> tuple[None, Float[Array, "*T rows"]]:
-    """y = W x, in the precision of x."""
+    matrix: Matrix, state: None, x: Float[Array, "*T columns"], *, ends: tuple[int, ...] = ()
+) -> tuple[None, list[Array]]:
+    """y = W x, in the precision of x, cut after the rows `ends`."""
     rows, columns = matrix.shape
     _check_data(matrix)
     require_shape("x", x, (*x.shape[:-1], columns))
     y = einsum("pkr,...k->...pr", matrix.panels(x.dtype), x)
-    return state, lax.collapse(y, -2)[..., :rows]
+    return state, jnp.split(lax.collapse(y, -2)[..., :rows], ends, axis=-1)
 
 
 def routed_product(matrix: Matrix, state: None, inputs: tuple[Array, Array]) -> tuple[None, Array]:
     _check_data(matrix)
     data = matrix.data.reshape(matrix.shape[0], -1, *matrix.data.shape[1:])
     stack = dataclasses.replace(matrix, data=data, shape=matrix.shape[1:])
-    return state, routing.by_tiles(lambda one, x: product(one, None, x)[1], stack, *inputs)
+    return state, routing.by_tiles(lambda one, x: product(one, None, x)[1][0], stack, *inputs)
 
 
 def _check_data(matrix: Matrix) -> None:

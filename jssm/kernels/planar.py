@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -49,6 +50,9 @@ class Planar:
         require_shape("x", x, (*x.shape[:-1], self.shape[-1]))
         return self.like_rows(einsum("rk,...k->...r", self.to_array(x.dtype), x, operands=self.operands))
 
+    def split(self, x: Float[Array, "*T columns"], ends: Sequence[int]) -> list[Array]:
+        return jnp.split(self @ x, ends, axis=-1)
+
     def like_rows(self, y: Float[Array, "*T rows"]) -> Float[Array, "*T rows"]:
         """Sharded as the matrix's rows are, whatever XLA would choose for the sake of later operations."""
         if self.results is None:
@@ -82,6 +86,10 @@ class Joined:
 
     def __matmul__(self, x: Float[Array, "*T columns"]) -> Float[Array, "*T rows"]:
         return jnp.concatenate([part @ x for part in self.parts], axis=-1)
+
+    def split(self, x: Float[Array, "*T columns"], ends: Sequence[int]) -> list[Array]:
+        """`ends` are those of the parts, which are never put together."""
+        return [part @ x for part in self.parts]
 
 
 def routed_product(stack: Planar, state: None, inputs: tuple[Array, Array]) -> tuple[None, Array]:

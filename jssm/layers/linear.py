@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jssm.kernels import Matrix
-from jssm.kernels.planar import Joined
 from jssm.kernels.shapes import along_last
 from jssm.pytree import pytree, static
 
@@ -39,10 +38,8 @@ class Linear:
         return self._sum(lambda matrix: matrix @ x, operator.matmul)
 
     def split(self, x: Float[Array, "*T in"], ends: Sequence[int]) -> list[Array]:
-        """The product, cut after these rows. Runs of rows that are sharded apart are never put together."""
-        if not isinstance(self.weight, Joined):
-            return jnp.split(self @ x, ends, axis=-1)
-        products = [self._scaled(part @ x) for part in self.weight.parts]
+        """The product, cut after these rows."""
+        products = list(map(self._scaled, self.weight.split(x, ends)))
         if not self.adapters and self.bias is None:
             return products
         zeros = jnp.zeros((*x.shape[:-1], self.shape[-2]), x.dtype)

@@ -60,6 +60,13 @@ def test_a_token_s_result_does_not_depend_on_its_neighbours(tensor_type):
         assert_same(matrix @ x[-count:], (matrix @ x)[-count:])
 
 
+@pytest.mark.parametrize("tensor_type", ["Q8_0", "F16"])
+@pytest.mark.parametrize("ends", [(32, 64), (5, 9), (40, 40), (0, 70)])
+def test_a_split_product_is_the_product_cut(tensor_type, ends):
+    (matrix, _), x = random_matrix(tensor_type, 70, 64), inputs(21, 64)
+    assert_same(matrix.split(x, ends), np.split(matrix @ x, ends, axis=1))
+
+
 def test_one_huge_input_does_not_drown_distant_ones():
     (matrix, exact), x = random_matrix("Q8_0", 32, 1024), inputs(1024)
     spike = np.float32(np.arange(1024) == 0) * 1e4

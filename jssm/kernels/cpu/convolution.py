@@ -9,7 +9,7 @@ from jssm.kernels.cpu import elementary
 from jssm.kernels.cpu.ffi import Launch, Task, launch
 from jssm.kernels.cpu.host import LANES
 from jssm.kernels.cpu.macros import Ref, Tile, builder, macro
-from jssm.kernels.cpu.simd import full, load, load_transposed, shape, store, sum_rows
+from jssm.kernels.cpu.simd import full, load, load_transposed, scratch, shape, store, sum_rows
 from jssm.kernels.dispatch import UncoveredError
 from jssm.kernels.shapes import pad_to_multiple
 
@@ -56,12 +56,15 @@ def _convolve(width: int, silu: bool) -> Task:
         length, columns = load(lengths, 0), -(-channels // CHANNELS)
         first_step, first = index // columns * TOKENS, index % columns * CHANNELS
         end = min(first + CHANNELS, channels)
+        by_tap = scratch(width, CHANNELS)
+        for channel in range(first, end, LANES):
+            store(by_tap, (0, channel - first), load_transposed(taps, channel, width, LANES))
         for step in range(first_step, min(first_step + TOKENS, steps)):
             for channel in range(first, end, LANES):
                 out = full(0, 1, LANES)
                 if step < length:
                     inputs = window(state, xs, step, channel, width, history)
-                    products = load_transposed(taps, channel, width, LANES) * inputs
+                    products = load(by_tap, (0, channel - first), width, LANES) * inputs
                     out = activate(sum_rows(products) + load(bias, channel, 1, LANES))
                 store(y, (step, channel), out)
         if first_step == 0:

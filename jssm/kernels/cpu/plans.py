@@ -13,9 +13,9 @@ BLOCK = 128  # tokens for each task: their inputs stay in cache while the panels
 
 
 @macro
-def share(index: Tile, runs: Ref, y: Ref) -> tuple[Any, ...]:
-    """A task's panel, the column of `y` that it starts at, and the first slot and the end of its run."""
-    panels = (y.shape[1] + (PANEL - 1)) // PANEL
+def share(index: Tile, runs: Ref, ys: tuple[Ref, ...]) -> tuple[Any, ...]:
+    """A task's panel, its first column of the results, and the first slot and the end of its run."""
+    panels = sum((y.shape[1] for y in ys), PANEL - 1) // PANEL
     matrix, first, end = (load(runs, (index // panels, field)).astype(I64) for field in range(3))
     return matrix * panels + index % panels, index % panels * PANEL, first, end
 
@@ -27,13 +27,15 @@ def source(places: Ref, slot: Tile, sharing: Tile) -> Tile:
 
 
 @inlined
-def deliver(y: Ref, row: int, column: int, totals: Ref, index: int) -> None:
-    """Copy a panel's results for one slot to their row, if they have one. The last panel may be short."""
-    if row >= 0 and column + PANEL <= shape(y)[1]:
-        store(y, (row, column), load(totals, (index, 0), 1, PANEL))
-    elif row >= 0:
-        for lane in range(shape(y)[1] - column):
-            store(y, (row, column + lane), load(totals, (index, lane)))
+def deliver(ys: tuple[Ref, ...], row: int, column: int, totals: Ref, index: int) -> None:
+    """Copy a panel's totals for one slot to their row, if they have one. The results lie side by side."""
+    for y in ys:
+        if row >= 0 and 0 <= column <= shape(y)[1] - PANEL:
+            store(y, (row, column), load(totals, (index, 0), 1, PANEL))
+        elif row >= 0:
+            for lane in range(max(-column, 0), min(shape(y)[1] - column, PANEL)):
+                store(y, (row, column + lane), load(totals, (index, lane)))
+        column -= shape(y)[1]
 
 
 def tile_rows(tokens: int) -> int:

@@ -6,8 +6,9 @@ dot instructions do two or four times the work of float32's. A derivative is `ex
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -27,16 +28,24 @@ from jssm.kernels.layouts import LAYOUTS, PANEL
 from jssm.kernels.matrix import Matrix
 
 
-def product(matrix: Matrix, state: None, x: jax.Array, *, in_place: bool, exact: bool = False) -> Any:
+def product(
+    matrix: Matrix,
+    state: None,
+    x: jax.Array,
+    *,
+    in_place: bool,
+    ends: Sequence[int] = (),
+    exact: bool = False,
+) -> Any:
     count = math.prod(x.shape[:-1])
-    y = _scheduled(matrix, x, count, count, lambda rows: routing.in_order(count, rows, BLOCK), exact)
-    return state, y.reshape(*x.shape[:-1], -1)
+    ys = _scheduled(matrix, x, count, count, lambda rows: routing.in_order(count, rows, BLOCK), exact, ends)
+    return state, [y.reshape(*x.shape[:-1], y.shape[1]) for y in ys]
 
 
 def routed_product(matrix: Matrix, state: None, inputs: Any, *, in_place: bool, exact: bool = False) -> Any:
     (x, experts), stack = inputs, matrix.shape[0]
     schedule = functools.partial(routing.by_expert, experts.ravel(), stack)
-    y = _scheduled(matrix, x, experts.size, -(-experts.size // stack), schedule, exact)
+    (y,) = _scheduled(matrix, x, experts.size, -(-experts.size // stack), schedule, exact)
     return state, y.reshape(*experts.shape, -1)
 
 
@@ -47,23 +56,23 @@ def _scheduled(
     usual_run: int,
     schedule: Callable[[int], routing.Schedule],
     exact: bool,
-) -> jax.Array:
+    ends: Sequence[int] = (),
+) -> list[jax.Array]:
     """`count` rows of results. `schedule` arranges them in tiles of the size that suits the usual run."""
     if x.dtype != jnp.float32 or x.size == 0:
         raise UncoveredError
     (outputs, columns), rows = matrix.shape[-2:], tile_rows(usual_run)
     tokens, panels, (places, runs) = x.reshape(-1, columns), -(-outputs // PANEL), schedule(rows)
-    result = jax.ShapeDtypeStruct((count, outputs), x.dtype)
-    how = Launch(len(runs) * panels, result.size * columns, [result], streams=len(runs) == 1)
+    edges = itertools.pairwise([0, *ends, outputs])
+    results = [jax.ShapeDtypeStruct((count, end - first), x.dtype) for first, end in edges]
+    how = Launch(len(runs) * panels, count * outputs * columns, results, streams=len(runs) == 1)
     operands = matrix.data, places, runs
 
     if matrix.layout is None or exact:
-        (y,) = launch(_float_product, how, *operands, tokens, kind=blocks.kind_of(matrix), rows=rows)
-    else:
-        plan = Plan.choose(matrix.layout, matrix.activation_bits, usual_run)
-        rounded = round_tokens(tokens, places, count // len(tokens), plan)
-        (y,) = launch(quantized_product, how, *operands, *rounded, plan=plan)
-    return y
+        return launch(_float_product, how, *operands, tokens, kind=blocks.kind_of(matrix), rows=rows)
+    plan = Plan.choose(matrix.layout, matrix.activation_bits, usual_run)
+    rounded = round_tokens(tokens, places, count // len(tokens), plan)
+    return launch(quantized_product, how, *operands, *rounded, plan=plan)
 
 
 def float_rows(data: jax.Array, state: None, rows: jax.Array, *, in_place: bool) -> Any:
@@ -110,11 +119,11 @@ def _float_product(kind: str, rows: int) -> Task:
         return total
 
     def task(index: int, buffers: Any) -> None:
-        weights, places, runs, x, y = buffers
+        (weights, places, runs, x), ys = buffers[:4], buffers[4:]
         weights, columns, totals = ending_in(weights, last_axis), shape(x)[1], scratch(rows, PANEL)
-        panel, column, first, end = share(index, runs, y)
+        panel, column, first, end = share(index, runs, ys)
         for slot in range(first, end, rows):
-            tokens = tokens_of(places, slot, x, y)
+            tokens = tokens_of(places, slot, x, ys[0])
             for lane in range(0, PANEL, lanes):
                 total = full(0, rows, lanes)
                 for k in range(0, columns - step + 1, step):
@@ -123,6 +132,6 @@ def _float_product(kind: str, rows: int) -> Task:
                     total = add_columns(total, weights, x, (panel, tokens, lane), k, 1)
                 store(totals, (0, lane), total)
             for i in range(rows):
-                deliver(y, load(places, slot + i), column, totals, i)
+                deliver(ys, load(places, slot + i), column, totals, i)
 
     return task

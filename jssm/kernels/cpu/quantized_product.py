@@ -125,9 +125,9 @@ def quantized_product(plan: Plan) -> Task:
         return fma(part, load_column(scales, (slab, tile, 0, 0), rows), total)
 
     def task(index: int, buffers: Any) -> None:
-        data, places, runs, codes, scales, starts, sums, y = buffers
+        (data, places, runs, codes, scales, starts, sums), ys = buffers[:7], buffers[7:]
         data, groups = ending_in(data, panel_bytes), shape(data)[1] * per_block
-        panel, column, run_start, run_end = share(index, runs, y)
+        panel, column, run_start, run_end = share(index, runs, ys)
         unpacked, totals = scratch(per_slab, vector_count, PANEL), scratch(BLOCK, PANEL)
         sources = unpacked, data, codes, scales, starts, sums
         for first in range(run_start, run_end, BLOCK):
@@ -148,6 +148,6 @@ def quantized_product(plan: Plan) -> Task:
                             part = add_offset(part, sources, place, nth)
                         store(totals, at, add_slab(load(totals, at, rows, lanes), part, scales, slab, tile))
             for slot in range(first, end):
-                deliver(y, load(places, slot), column, totals, slot - first)
+                deliver(ys, load(places, slot), column, totals, slot - first)
 
     return task

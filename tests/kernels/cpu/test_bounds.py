@@ -117,6 +117,7 @@ def test_product(tensor_type, tokens, rows, blocks):
         None,
         draw(tokens, columns),
         tolerance=2e-4,
+        ends=(rows // 3,) if rows % 2 and rows > 2 else (),
     )
 
 

@@ -24,9 +24,9 @@ COLUMNS, DEPTH = 32, 4 * PANEL  # of a task; rows that are expanded at once
 TOKENS = 256  # that meet each expansion
 
 
-def product(matrix: Matrix, state: None, operands: Any, *, in_place: bool) -> Any:
-    x, _, y_bar = operands
-    y_bar = y_bar.reshape(-1, y_bar.shape[-1])
+def product(matrix: Matrix, state: None, operands: Any, *, in_place: bool, ends: Any = ()) -> Any:
+    x, _, y_bars = operands
+    y_bar = jnp.concatenate(y_bars, axis=-1).reshape(-1, matrix.shape[0])
     rows = tile_rows(len(y_bar))
     x_bar = _by_slots(matrix, y_bar, routing.in_order(len(y_bar), rows, TOKENS), rows)
     return state, x_bar[: len(y_bar)].reshape(x.shape)
