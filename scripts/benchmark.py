@@ -14,7 +14,8 @@ from typing import Any
 
 import click
 
-from jssm.benchmark.compare import Result, compare, random_file, thread_count
+from jssm.benchmark import arithmetic
+from jssm.benchmark.compare import Result, compare, in_turn, random_file, thread_count
 from jssm.benchmark.workloads import HEADLINE, SWEEP, Workload
 from jssm.formats.configs import Config, configs
 
@@ -103,13 +104,15 @@ def draw(results: dict[str, list[Result]], path: Path) -> None:
 @click.option("--chart", type=click.Path(path_type=Path), help="Draw the headline ratios here.")
 def main(suites: tuple[str, ...], rounds: int, chart: Path | None) -> None:
     for suite in suites:
-        (cases, workloads), results = SUITES[suite], {}
+        (cases, workloads), results, peaks = SUITES[suite], {}, []
         for case in cases:
             click.echo(f"timing {case}", err=True)
             path = random_file(case.shape, case.file_type)
             results[str(case)] = list(compare(path, workloads, rounds, case.activation_bits))
+            peaks.append(in_turn({"peak": arithmetic.runs()}, 5)["peak"] / 1e9)
         rows = [["", *workloads], *([name, *map(cell, row)] for name, row in results.items())]
-        print(f"\n{suite}, on {thread_count()} threads\n")
+        peak = f"{min(peaks):.0f} to {max(peaks):.0f} GOP/s"
+        print(f"\n{suite}, on {thread_count()} threads whose 16-bit dot instruction peaks at {peak}\n")
         print_table(rows if len(workloads) <= len(HEADLINE) else list(map(list, zip(*rows, strict=True))))
         if chart and suite == "headline":
             draw(results, chart)

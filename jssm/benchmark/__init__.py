@@ -1,1 +1,1 @@
-"""Timing jssm beside llama.cpp, and beside what the memory can deliver."""
+"""Timing jssm beside llama.cpp, and beside what the memory and the cores can deliver."""

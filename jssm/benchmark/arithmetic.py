@@ -1,0 +1,46 @@
+"""How fast the kernels' threads can multiply 16-bit integers when they do nothing else."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jssm.kernels.cpu.ffi import Launch, Task, launch
+from jssm.kernels.cpu.host import ACCUMULATORS, LANES
+from jssm.kernels.cpu.instructions import dot_pairs
+from jssm.kernels.cpu.macros import macro
+from jssm.kernels.cpu.simd import load, store
+from jssm.machine import thread_count
+
+ROWS, WIDTH, STEPS = ACCUMULATORS // 2, 2 * LANES, 1 << 18  # the quantized product's tile; for each task
+
+_dot = macro(lambda total, x, y: dot_pairs(total, x, y))
+
+
+def _dot_in_registers() -> Task:
+    def task(index: int, buffers: Any) -> None:
+        x, sums = buffers
+        total = load(x, (0, 0), ROWS, WIDTH)
+        for k in range(STEPS):
+            total = _dot(total, load(x, (k % ROWS, 0), 1, WIDTH), load(x, (0, k % WIDTH), ROWS, 1))
+        store(sums, (index * ROWS, 0), total)
+
+    return task
+
+
+@jax.jit
+def _multiply(x: jax.Array) -> jax.Array:
+    tasks = 8 * thread_count()
+    how = Launch(tasks, tasks * STEPS * x.size, [jax.ShapeDtypeStruct((tasks * ROWS, WIDTH), x.dtype)])
+    return launch(_dot_in_registers, how, x)[0]
+
+
+def runs() -> Iterator[float]:
+    """Operations per second. Each step is two multiplies and two adds for each sum."""
+    x = jnp.ones((ROWS, WIDTH), jnp.int32)
+    while True:
+        started = time.perf_counter()
+        sums = jax.block_until_ready(_multiply(x))
+        yield 4 * STEPS * sums.size / (time.perf_counter() - started)
