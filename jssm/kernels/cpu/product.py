@@ -113,6 +113,7 @@ def _float_product(kind: str, rows: int) -> Task:
             (panel, k // block_columns, passed),
             PREFETCH,
             count * PANEL * block_bytes // block_columns,
+            level=1,
         )
         for i, weight in enumerate(blocks.float_columns(kind, weights, (panel, k, lane), count, lanes)):
             total = fma(weight, Tile([load(x, (token, k + i)).rows[0] for token in tokens]), total)

@@ -22,9 +22,9 @@ def quantized_product(plan: Plan) -> Task:
     layout, rounding, rows, lanes = plan.layout, plan.rounding, plan.rows, tile_lanes(plan.rows)
     per_block, per_slab = layout.weights // layout.group, rounding.slab // layout.group
     panel_bytes, group_bytes = PANEL * layout.size, -(-PANEL * layout.size // per_block)
-    ahead = max(PREFETCH, per_slab * group_bytes if plan.unpack_first else 0)
-    # On Zen 4, the other cache would cost a fifth for Q8_0, and a quarter for blocks of many groups.
-    cache_level = 1 if per_block == 1 else 2
+    ahead = max(PREFETCH, per_slab * group_bytes)
+    # Bytes ahead for each level of cache. On Zen 4, each plan is a fifth slower for the other's layouts.
+    leads = {1: PREFETCH} if per_block == 1 else {2: PREFETCH, 1: 1536}
     # Subscales multiplied into unpacked weights let a whole slab add up with no pause between groups.
     folded = plan.unpack_first and rounding.form == "int16" and layout.subscales is not None
     vector_count = 2 + (rounding.words if rounding.form == "int16" else layout.group // 4)
@@ -79,12 +79,13 @@ def quantized_product(plan: Plan) -> Task:
             if digit == 0:
                 weight = next(weights).view(I32)
             sums[digit] = multiply(sums[digit], weight, word)
-            first, end = (ahead + 64 * (lines * done // rounding.words) for done in (i, i + 1))
+            first, end = (64 * (lines * done // rounding.words) for done in (i, i + 1))
             if plan.unpack_first:
-                prefetch(data, group_start, first, end - first)
+                prefetch(data, group_start, ahead + first, end - first)
             else:
-                offsets = range(first, end, 64)
-                sums[digit] = prefetch_after(sums[digit], data.pointer(group_start), offsets, cache_level)
+                for level, lead in leads.items():
+                    offsets = range(lead + first, lead + end, 64)
+                    sums[digit] = prefetch_after(sums[digit], data.pointer(group_start), offsets, level)
             if plan.narrow_sums and (nth + 1) % plan.narrow_sums == 0:
                 totals[digit] = dot_pairs(totals[digit], sums[digit], broadcast(0x10001, I32, 1, lanes))
                 sums[digit] = broadcast(0, I32, rows, lanes)

@@ -118,12 +118,12 @@ def store(ref: Ref, index: Index, tile: Tile) -> None:
 
 
 @macro
-def prefetch(ref: Ref, index: Index, ahead: int, size: int) -> None:
-    """Ask the second-level cache for `size` bytes, `ahead` bytes past an element. They need not exist."""
+def prefetch(ref: Ref, index: Index, ahead: int, size: int, level: int = 2) -> None:
+    """Ask the cache of this level for `size` bytes, `ahead` bytes past an element. They need not exist."""
     start = ref.pointer(index)
     for offset in range(ahead, ahead + size, 64):
         line = builder().gep(start, [I64(offset)], source_etype=I8)
-        call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+        call("llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(4 - level), I32(1))
 
 
 @macro
