@@ -8,15 +8,17 @@ import jax
 import jax.numpy as jnp
 
 from jssm.kernels.cpu.ffi import Launch, Task, launch
-from jssm.kernels.cpu.host import ACCUMULATORS, LANES
 from jssm.kernels.cpu.instructions import dot_pairs
 from jssm.kernels.cpu.macros import macro
+from jssm.kernels.cpu.plans import BLOCK, tile_lanes, tile_rows
 from jssm.kernels.cpu.simd import load, store
 from jssm.machine import thread_count
 
-ROWS, WIDTH, STEPS = ACCUMULATORS // 2, 2 * LANES, 1 << 18  # the quantized product's tile; for each task
+ROWS = tile_rows(BLOCK)
+WIDTH = tile_lanes(ROWS)
+STEPS = 1 << 18  # for each task
 
-_dot = macro(lambda total, x, y: dot_pairs(total, x, y))
+_dot = macro(dot_pairs)
 
 
 def _dot_in_registers() -> Task:

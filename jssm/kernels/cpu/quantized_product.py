@@ -22,8 +22,8 @@ def quantized_product(plan: Plan) -> Task:
     layout, rounding, rows, lanes = plan.layout, plan.rounding, plan.rows, tile_lanes(plan.rows)
     per_block, per_slab = layout.weights // layout.group, rounding.slab // layout.group
     panel_bytes, group_bytes = PANEL * layout.size, -(-PANEL * layout.size // per_block)
-    ahead = max(PREFETCH, per_slab * group_bytes)
-    # Bytes ahead for each level of cache. On Zen 4, each plan is a fifth slower for the other's layouts.
+    ahead = max(PREFETCH, per_slab * group_bytes)  # when unpacking first
+    # Otherwise, bytes ahead for each level of cache. On Zen 4, swapping the two choices costs a fifth.
     leads = {1: PREFETCH} if per_block == 1 else {2: PREFETCH, 1: 1536}
     # Subscales multiplied into unpacked weights let a whole slab add up with no pause between groups.
     folded = plan.unpack_first and rounding.form == "int16" and layout.subscales is not None
