@@ -69,9 +69,9 @@ class Matrix:
     def take(self, rows: Int[Array, " T"], dtype: DTypeLike = jnp.float32) -> Float[Array, "T columns"]:
         """Dequantize some rows, which must exist."""
         if self.planes:
-            runs = (dataclasses.replace(each, shards=1) for each in self.planes)
-            whole = jax.tree.map(lambda *each: jnp.concatenate(each), *runs)
-            return jax.tree.map(lambda x: x[rows], whole).to_array(dtype)
+            if len(self.planes) > 1:  # a fused projection on a mesh, which is no embedding
+                return self.to_array(dtype)[rows]
+            return self.planes[0].take(rows).to_array(dtype)
         if self.layout is None:
             return run(_FLOAT_ROWS, self.panels, None, rows)[1].astype(dtype)
         layout, (panel, row) = LAYOUTS[self.layout], jnp.divmod(rows, PANEL)

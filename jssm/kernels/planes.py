@@ -5,9 +5,10 @@ import operator
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int, UInt16
 
 from jssm.kernels.partitioning import MODEL, devices_along, mesh_of
 from jssm.pytree import pytree, static
@@ -17,7 +18,9 @@ from jssm.pytree import pytree, static
 class Planes:
     """A run of a matrix's rows: weight = codes * the product of `scales` + the product of `offsets`.
 
-    Every array is (rows, n), and each of its numbers serves columns / n weights.
+    The codes are (rows, columns). A factor is (n, rows), and each of its numbers serves columns / n weights:
+    n is small, and as the last axis it would be padded to a TPU's 128 lanes. A factor of uint16 holds the
+    bits of float16s, whose subnormals a TPU would flush to zero.
     """
 
     codes: Array  # integers of 4 or 8 bits, or the floats themselves
@@ -26,14 +29,17 @@ class Planes:
     shards: int = static(default=1)  # devices that divide the rows
 
     def to_array(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "rows columns"]:
-        def spread(factors: tuple[Array, ...]) -> Array:
-            each = (
-                jnp.repeat(x.astype(dtype), self.codes.shape[-1] // x.shape[-1], axis=-1) for x in factors
-            )
-            return functools.reduce(operator.mul, each)
+        def spread(factor: Array) -> Array:
+            values = factor_values(factor).astype(dtype).T
+            return jnp.repeat(values, self.codes.shape[1] // len(factor), axis=1)
 
-        weights = spread((*self.scales, self.codes))
-        return weights + spread(self.offsets) if self.offsets else weights
+        weights = functools.reduce(operator.mul, (*map(spread, self.scales), self.codes.astype(dtype)))
+        return weights + functools.reduce(operator.mul, map(spread, self.offsets)) if self.offsets else weights
+
+    def take(self, rows: Int[Array, " T"]) -> "Planes":
+        """Give some of the rows."""
+        scales, offsets = jax.tree.map(lambda factor: factor[:, rows], (self.scales, self.offsets))
+        return Planes(self.codes[rows], scales, offsets)
 
     def sharded_like_rows(self, y: Float[Array, "*T rows"]) -> Float[Array, "*T rows"]:
         """Keep a result where its rows lie, whatever XLA would choose for the sake of later operations."""
@@ -43,3 +49,21 @@ class Planes:
             *[PartitionSpec.UNCONSTRAINED] * (y.ndim - 1), MODEL if self.shards > 1 else None
         )
         return jax.lax.with_sharding_constraint(y, NamedSharding(mesh, spec))
+
+
+def factor_values(factor: Array) -> Array:
+    """Give the numbers that a scale or an offset stands for, as float32."""
+    if factor.dtype != jnp.uint16:
+        return factor.astype(jnp.float32)
+    return lax.platform_dependent(
+        factor, tpu=float16_from_bits, default=lambda bits: bits.view(jnp.float16).astype(jnp.float32)
+    )
+
+
+def float16_from_bits(bits: UInt16[Array, "..."]) -> Float[Array, "..."]:
+    """Widen float16s to float32 exactly, without any subnormal float on the way."""
+    magnitude = bits.astype(jnp.int32) & 0x7FFF
+    exponent_shift = jnp.where(magnitude < 0x7C00, jnp.int32(127 - 15), jnp.int32(255 - 31))
+    normal = ((magnitude << 13) + (exponent_shift << 23)).view(jnp.float32)
+    value = jnp.where(magnitude < 0x400, magnitude.astype(jnp.float32) * 2.0**-24, normal)
+    return jnp.where(bits > 0x7FFF, -value, value)

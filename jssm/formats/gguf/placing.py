@@ -83,15 +83,26 @@ class Placement:
         def slab(start: int) -> Planes:
             return to_planes(tensor_type, read_rows(placeholder, start, min(start + step, end)))
 
+        def joined(*parts: np.ndarray, axis: int) -> object:
+            if self.abstract:
+                shape = list(parts[0].shape)
+                shape[axis] = end - first
+                return jax.ShapeDtypeStruct(tuple(shape), parts[0].dtype)
+            return np.concatenate(parts, axis)
+
         if self.abstract:
-            row = to_planes(tensor_type, np.zeros((1, packing.row_bytes(tensor_type, columns)), np.uint8))
-            planes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((end - first, x.shape[1]), x.dtype), row)
+            slabs = [to_planes(tensor_type, np.zeros((1, packing.row_bytes(tensor_type, columns)), np.uint8))]
         else:
             with concurrent.futures.ThreadPoolExecutor() as threads:
-                planes = jax.tree.map(
-                    lambda *each: np.concatenate(each), *threads.map(slab, range(first, end, step))
-                )
-        planes = jax.tree.map(lambda x: self._put(x, axes), planes)
+                slabs = list(threads.map(slab, range(first, end, step)))
+        transposed = Axes((*axes.names, None, None)[1::-1], axes.units)
+        planes = Planes(
+            self._put(joined(*(each.codes for each in slabs), axis=0), axes),
+            *jax.tree.map(
+                lambda *each: self._put(joined(*each, axis=1), transposed),
+                *((each.scales, each.offsets) for each in slabs),
+            ),
+        )
         if self.dense and not placeholder.keeps_float32:
             dense: Any = jax.ShapeDtypeStruct(planes.codes.shape, self.dense, sharding=planes.codes.sharding)
             planes = Planes(dense if self.abstract else _expander(self.dense, dense.sharding)(planes))

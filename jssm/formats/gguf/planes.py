@@ -28,7 +28,11 @@ def to_planes(tensor_type: str, rows: np.ndarray) -> Planes:
         values = spec.unsigned(blocks.reshape(-1, layout.size, 1), np).reshape(len(rows), -1)
         return (values - np.uint8(spec.zero)).view(np.int8).astype(_dtype(spec, spec is layout.codes))
 
-    scales, offsets = (tuple(map(read, specs)) for specs in layout.factors)
+    def factor(spec: Float | Integers) -> Any:
+        values = read(spec).T
+        return values.view(np.uint16) if values.dtype == np.float16 else values
+
+    scales, offsets = (tuple(map(factor, specs)) for specs in layout.factors)
     return Planes(read(layout.codes), scales, offsets)
 
 
@@ -41,8 +45,9 @@ def from_planes(planes: Planes, layout_name: str | None) -> np.ndarray:
     for spec, array in zip(
         [layout.codes, *layout.factors[0], *layout.factors[1]], jax.tree.leaves(planes), strict=True
     ):
-        values = np.asarray(array).reshape(len(blocks), -1)
+        values = np.asarray(array if spec is layout.codes else array.T).reshape(len(blocks), -1)
         if isinstance(spec, Float):
+            values = np.ascontiguousarray(values).view(f"f{spec.size}")
             blocks[:, spec.byte : spec.byte + spec.size] = (-values if spec.negated else values).view(
                 np.uint8
             )
