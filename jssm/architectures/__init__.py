@@ -4,6 +4,8 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterable
 
+from jax.sharding import Mesh
+
 from jssm.architectures import falcon_h1, granite_hybrid, jamba, mamba, mamba2, nemotron_h, plamo2
 from jssm.errors import ModelError
 from jssm.forks import require_own_runtime
@@ -15,6 +17,7 @@ from jssm.formats.gguf.reader import Header
 from jssm.formats.gguf.splits import read_model_header
 from jssm.formats.meshes import MeshSource, find_mesh
 from jssm.formats.sources import Locator, Source
+from jssm.kernels.shapes import THREE_PASSES
 from jssm.machine import bytes_on_one_device, require_memory
 from jssm.model import Model
 
@@ -49,7 +52,6 @@ def open_checkpoint(
     header: Header,
     sliding_window: int | None = None,
     activation_bits: int = 16,
-    compute_dtype: str | None = None,
 ) -> Checkpoint:
     if activation_bits not in (8, 16):
         raise ValueError(f"activation_bits must be 8 or 16, not {activation_bits}")
@@ -59,10 +61,17 @@ def open_checkpoint(
         raise ModelError(
             f"{header.path} holds only a vocabulary, for load_tokenizer: use the model's own file"
         )
-    file = Checkpoint(header.metadata, header.tensors, activation_bits, compute_dtype)
+    file = Checkpoint(header.metadata, header.tensors, activation_bits)
     if sliding_window is not None:
         file.rewrite({"attention.sliding_window": operator.index(sliding_window)})
     return file
+
+
+def compute_dtype_for(tensor_types: Iterable[str], precision: str, mesh: Mesh | None) -> str | None:
+    """Choose the quickest matmul that keeps the bound on such a file's error, or that the user asked for."""
+    if precision != "float32" and uses_planes(mesh):
+        return precision
+    return None if set(tensor_types) == {"F32"} else THREE_PASSES
 
 
 def load(
@@ -95,8 +104,9 @@ def load(
         if value not in ("float32", "bfloat16"):
             raise ValueError(f'{name} must be "float32" or "bfloat16", not {value!r}')
     locator, devices = Locator(), None if mesh is None else find_mesh(mesh)
-    compute_dtype = precision if precision != "float32" and uses_planes(devices) else None
-    file = open_checkpoint(read_model_header(source, locator), sliding_window, activation_bits, compute_dtype)
+    file = open_checkpoint(read_model_header(source, locator), sliding_window, activation_bits)
+    types = ["F32"] if dense == "float32" else [tensor.type for tensor in file.tensors.values()]
+    file.compute_dtype = compute_dtype_for(types, precision, devices)
     if logit_scale is not None:
         file.rewrite({"logit_scale": float(logit_scale)})
     model = with_adapters(with_placeholders(file), lora, locator)

@@ -9,10 +9,10 @@ import zlib
 import gguf
 import numpy as np
 
-from jssm.architectures import with_placeholders
+from jssm.architectures import compute_dtype_for, with_placeholders
 from jssm.formats.configs import Config
 from jssm.formats.gguf.checkpoint import Checkpoint
-from jssm.formats.gguf.placing import Placement, uses_planes
+from jssm.formats.gguf.placing import Placement
 from jssm.formats.gguf.reader import Tensor
 from jssm.formats.gguf.writer import fitting_type, write_gguf
 from jssm.formats.meshes import MeshSource, find_mesh
@@ -63,7 +63,7 @@ def abstract_model(
 ) -> Model:
     """Give the shapes and shardings that `load` would give on this mesh."""
     file, devices = RandomCheckpoint(config, matrix_type), None if mesh is None else find_mesh(mesh)
-    file.compute_dtype = precision if precision != "float32" and uses_planes(devices) else None
+    file.compute_dtype = compute_dtype_for([matrix_type], precision, devices)
     return Placement(devices, abstract=True).fill(with_placeholders(file))
 
 

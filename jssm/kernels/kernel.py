@@ -90,20 +90,25 @@ def keeping_residuals(kernel: Kernel) -> Kernel:
     return Kernel(kernel.name, reference, rowwise=kernel.rowwise, **found)
 
 
+def pulled_back(
+    operation: Operation, with_weights: bool, weights: object, state: object, inputs: object, *cotangents: object
+) -> object:
+    """Give what a backward pass gives, by differentiating a forward one."""
+
+    def forward(state: object, inputs: object, weights: object = weights) -> object:
+        return operation(weights, state, inputs)
+
+    _, pull = jax.vjp(forward, state, inputs, *[weights] * with_weights)
+    return jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else None, pull(cotangents))
+
+
 @functools.cache
 def backward_of(kernel: Kernel, with_weights: bool) -> Kernel:
     """Make the kernel of the backward pass, whose inputs are `(inputs, state_bar, y_bar, residuals)`."""
 
     def reference(weights: object, state: object, operands: tuple[object, ...], **options: object) -> object:
-        inputs, state_bar, y_bar, _ = operands
-
-        def forward(state: object, inputs: object, weights: object = weights) -> object:
-            return kernel.reference(weights, state, inputs, **options)
-
-        _, pull = jax.vjp(forward, state, inputs, *[weights] * with_weights)
-        return jax.tree.map(
-            lambda x: x if jnp.issubdtype(x.dtype, jnp.floating) else None, pull((state_bar, y_bar))
-        )
+        operation = functools.partial(kernel.reference, **options)
+        return pulled_back(operation, with_weights, weights, state, *operands[:-1])
 
     def pulling(platform: str, own: Implementation) -> Implementation:
         def backward(weights: object, state: object, operands: tuple[Any, ...], **options: object) -> object:

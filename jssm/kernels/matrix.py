@@ -13,8 +13,10 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt8
 
-from jssm.kernels import layouts, routing
+from jssm.kernels import layouts
 from jssm.kernels.dispatch import run
+from jssm.kernels.gpu import on_hopper
+from jssm.kernels.grouping import LaterRounds, grouped_product, in_groups
 from jssm.kernels.kernel import Implementation, Kernel, lazy
 from jssm.kernels.layouts import LAYOUTS, PANEL, Layout
 from jssm.kernels.partitioning import DATA, devices_along, mesh_of, on_any_mesh
@@ -37,7 +39,7 @@ class Matrix:
     shape: tuple[int, ...] = static()  # (rows, columns), or (experts, rows, columns)
     layout: str | None = static(default=None)  # a key of LAYOUTS, or None for floats
     activation_bits: int = static(default=16)  # how finely a CPU's quantized matmul may round its input
-    compute_dtype: str | None = static(default=None)  # a coarser dtype to multiply planes in
+    compute_dtype: str | None = static(default=None)  # how coarsely planes are multiplied: see `einsum`
 
     def __repr__(self) -> str:
         first = next(iter(jax.tree.leaves(self.data)), None)
@@ -52,6 +54,11 @@ class Matrix:
     def planes(self) -> tuple[Planes, ...]:
         """Give the planes of each run of rows, or none if the matrix is in panels."""
         return self.data if isinstance(self.data, tuple) else ()
+
+    @property
+    def shards(self) -> int:
+        """Count the devices that divide the rows, or a stack's experts."""
+        return self.planes[0].shards if self.planes else 1
 
     @property
     def panels(self) -> Array:
@@ -89,9 +96,14 @@ class Matrix:
         """
         return run(_MATMUL, self, None, x, ends=tuple(ends))[1]
 
-    def routed(self, x: Float[Array, "*T #k columns"], experts: Int[Array, "*T k"]) -> Array:
-        """Multiply each of a stack's `experts` by its vector of `x`, which they may share."""
-        return run(_ROUTED_MATMUL, self, None, (x, experts))[1]
+    def routed(
+        self, x: Float[Array, "*T #k columns"], experts: Int[Array, "*T k"], *, distinct: bool = False
+    ) -> Array:
+        """Multiply each of a stack's `experts` by its vector of `x`, which they may share.
+
+        `distinct=True` promises that no token has an expert twice, which spares an accelerator a loop.
+        """
+        return run(_ROUTED_MATMUL, self, None, (x, experts), distinct=distinct)[1]
 
 
 def _float_panels(matrix: Matrix, dtype: DTypeLike) -> Float[Array, "panels columns PANEL"]:
@@ -154,22 +166,36 @@ def _multiply_runs(matrix: Matrix, x: Float[Array, "*T columns"]) -> list[Array]
     if not matrix.planes:
         y = einsum("pkr,...k->...pr", _float_panels(matrix, x.dtype), x)
         return [lax.collapse(y, -2)[..., : matrix.shape[0]]]
-    return [
-        einsum("rk,...k->...r", each.to_array(x.dtype), x, compute_dtype=matrix.compute_dtype)
-        for each in matrix.planes
-    ]
+    # For one vector, XLA dequantizes within an exact product. For the matrix units it would write the weights out.
+    is_fused = matrix.layout is not None and x.size == x.shape[-1]
+    compute_dtype = None if is_fused else matrix.compute_dtype
+    return [einsum("rk,...k->...r", each.to_array(x.dtype), x, compute_dtype=compute_dtype) for each in matrix.planes]
 
 
-def routed_matmul(matrix: Matrix, state: None, inputs: tuple[Array, Array]) -> tuple[None, Array]:
+def routed_matmul(
+    matrix: Matrix,
+    state: None,
+    inputs: tuple[Array, Array],
+    *,
+    distinct: bool,
+    later_rounds: LaterRounds | None = None,
+) -> tuple[None, Array]:
     _check_panels(matrix)
-    data = routing.in_groups(matrix.data, matrix.shape[0])
-    stack = dataclasses.replace(matrix, data=data, shape=matrix.shape[1:])
-    multiply = functools.partial(routing.by_tiles, lambda one, x: _multiply_runs(one, x)[0], stack)
+    (x, experts), (count, rows, columns) = inputs, matrix.shape
+    require_shape("x", x, (*experts.shape, columns), (*experts.shape[:-1], 1, columns))
+    multiply = functools.partial(
+        grouped_product,
+        lambda one, x: _multiply_runs(one, x)[0],
+        dataclasses.replace(matrix, data=in_groups(matrix.data, count), shape=(rows, columns)),
+        distinct=distinct,
+        shards=matrix.shards,
+        later_rounds=later_rounds,
+    )
     replicas = devices_along(mesh_of((matrix, inputs)), DATA)
-    if replicas == 1 or inputs[1].ndim < 3 or len(inputs[1]) % replicas:
-        return state, multiply(*inputs)
+    if replicas == 1 or experts.ndim < 3 or len(experts) % replicas:
+        return state, multiply(x, experts)
     # Each replica sorts its own share of a batch.
-    return state, lax.collapse(jax.vmap(multiply)(*routing.in_groups(inputs, replicas)), 0, 2)
+    return state, lax.collapse(jax.vmap(multiply)(*in_groups(inputs, replicas)), 0, 2)
 
 
 def _check_panels(matrix: Matrix) -> None:
@@ -191,6 +217,7 @@ _MATMUL = Kernel(
     "matmul",
     matmul,
     cpu=Implementation(lazy("cpu.ops.matmul:matmul"), lazy("cpu.ops.backward.matmul:matmul")),
+    gpu=Implementation(on_hopper("matmul:matmul"), only_by_name=True),
     rowwise=True,
     linear=True,
 )
@@ -198,6 +225,8 @@ _ROUTED_MATMUL = Kernel(
     "routed_matmul",
     routed_matmul,
     cpu=Implementation(lazy("cpu.ops.matmul:routed_matmul"), lazy("cpu.ops.backward.matmul:routed_matmul")),
+    gpu=Implementation(on_hopper("matmul:routed_matmul"), only_by_name=True),
+    xla=Implementation(lazy("xla.matmul:routed_matmul")),
     rowwise=True,
     linear=True,
 )

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jssm.kernels.grouping import holds, in_groups
 from jssm.kernels.matrix import Matrix
-from jssm.kernels.routing import in_groups
 from jssm.pytree import map_nodes, nodes_of
 
 Stacks = TypeVar("Stacks")
@@ -29,14 +29,15 @@ def mix_experts(
         return sum(terms, jnp.zeros_like(each[:, 0]))
 
     first = nodes_of(stacks, Matrix)[0]
-    if (shards := first.planes[0].shards if first.planes else 1) == 1:
+    if (shards := first.shards) == 1:
         return weighted(stacks, chosen, weights)
 
-    # Each device sums over its own experts, so that no weight ever leaves it.
+    # Each device sums over its own experts, so that no weight ever leaves it, and skips the others.
     count = first.shape[0] // shards
     own = map_nodes(lambda stack: dataclasses.replace(stack, shape=(count, *stack.shape[1:])), stacks, Matrix)
 
     def share(stacks: Stacks, shard: Array) -> Array:
-        return weighted(stacks, chosen % count, jnp.where(chosen // count == shard, weights, 0))
+        local = chosen - shard * count
+        return weighted(stacks, local, jnp.where(holds(count, local), weights, 0))
 
     return jax.vmap(share)(in_groups(own, shards), jnp.arange(shards, dtype=chosen.dtype)).sum(axis=0)

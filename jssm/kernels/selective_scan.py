@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from jssm.kernels.dispatch import run
+from jssm.kernels.gpu import on_hopper
 from jssm.kernels.kernel import Implementation, Kernel, lazy
 from jssm.kernels.partitioning import WHOLE
 from jssm.kernels.segments import Segments, only_finite, quarantine, release
@@ -118,11 +119,11 @@ def discretization(
     weights: tuple[Array, Array | None], state: None, dt: Array
 ) -> tuple[None, tuple[Array, Array]]:
     a, dt_bias = weights
-    delta = dt if dt_bias is None else _delta(dt_bias, dt)
+    delta = dt if dt_bias is None else delta_of(dt_bias, dt)
     return state, (delta, jnp.exp(log_decay(a, delta)))
 
 
-def _delta(dt_bias: Array, dt: Array) -> Array:
+def delta_of(dt_bias: Array, dt: Array) -> Array:
     raw = dt + along_last(dt_bias, dt)
     return jnp.where(raw > 20, raw, jax.nn.softplus(raw))
 
@@ -147,7 +148,7 @@ def selective_scan(weights: Weights, state: State, inputs: Inputs, recur: Recurr
 
     # A padding token has delta = 0: it neither decays the state nor adds to it.
     x, dt, b, c = (zero_padding(each, segments.length) for each in (x, dt, b, c))
-    delta = zero_padding(_delta(weights.dt_bias, dt) if decay is None else dt, segments.length)
+    delta = zero_padding(delta_of(weights.dt_bias, dt) if decay is None else dt, segments.length)
     if decay is not None:
         require_shape("decay", decay, (steps, *a.shape))
         decay = where_tokens(jnp.arange(steps, dtype=jnp.int32) < segments.length, decay, 1)
@@ -172,7 +173,7 @@ def recurrence(weights: Weights, state: State, tokens: Steps, chunk: int = CHUNK
         state, y = _advance(weights.a, state, jax.tree.map(lambda each: each[0], tokens))
         return state, y[None]
     if weights.a.ndim == 1 and tokens.decay is None and len(tokens.x):
-        return by_chunks(functools.partial(_advance_chunk, weights), state, tokens, chunk)
+        return by_chunks(functools.partial(advance_chunk, weights), state, tokens, chunk)
     return lax.scan(jax.checkpoint(functools.partial(_advance, weights.a)), state, tokens)
 
 
@@ -192,20 +193,29 @@ def _advance(a: Array, state: State, token: Steps) -> tuple[State, Float[Array, 
     return state, jnp.sum(state * c, axis=-1)
 
 
-def _advance_chunk(weights: Weights, state: State, chunk: Steps) -> Result:
+def document_rates(a: Float[Array, " H"], tokens: Steps) -> Float[Array, "T H"]:
+    """Give the logarithm of each decay. A document's boundary is a decay of zero."""
+    rates = log_decay(a, tokens.delta)
+    return rates if tokens.starts is None else where_tokens(~tokens.starts, rates, -jnp.inf)
+
+
+def _decays(rates: Float[Array, "*H T"]) -> tuple[Float[Array, "*H T T"], Float[Array, "*H T"]]:
+    """Give the decay from token j to token i, and that from before the first token to each."""
+    # Each span j+1..i is summed on its own: a difference of running sums would lose the small terms.
+    spans = jnp.cumsum(jnp.tril(jnp.repeat(rates[..., None], rates.shape[-1], axis=-1), -1), axis=-2)
+    return jnp.tril(jnp.exp(spans)), jnp.exp(jnp.cumsum(rates, axis=-1))
+
+
+def advance_chunk(
+    weights: Weights, state: State, chunk: Steps, decays: Callable[[Array], tuple[Array, Array]] = _decays
+) -> Result:
     """Take the same steps as matmuls, which one decay for each head allows."""
-    x, delta, b, c, _, starts = chunk
+    x, delta, b, c, *_ = chunk
     steps, heads, width = x.shape
     by_group = (b.shape[1], heads // b.shape[1])
-    rates = delta * weights.a[None]
-    rates = (rates if starts is None else where_tokens(~starts, rates, -jnp.inf)).T.reshape(*by_group, steps)
+    between, since_start = decays(document_rates(weights.a, chunk).T.reshape(*by_group, steps))
     drive = (delta[:, :, None] * x).reshape(steps, *by_group, width)
     start = state.reshape(*by_group, width, -1)
-
-    # Each span j+1..i is summed on its own: a difference of running sums would lose the small terms.
-    spans = jnp.cumsum(jnp.tril(jnp.repeat(rates[..., None], steps, axis=-1), -1), axis=-2)
-    between = jnp.tril(jnp.exp(spans))
-    since_start = jnp.exp(jnp.cumsum(rates, axis=-1))
 
     multiply = functools.partial(einsum, compute_dtype=weights.compute_dtype)
     left, since = (each.transpose(2, 0, 1)[..., None] for each in (between[..., -1, :], since_start))
@@ -220,6 +230,12 @@ _SCAN = Kernel(
     selective_scan,
     cpu=Implementation(
         lazy("cpu.ops.selective_scan:selective_scan"), lazy("cpu.ops.backward.selective_scan:selective_scan")
+    ),
+    gpu=Implementation(
+        on_hopper("selective_scan:selective_scan"),
+        on_hopper("selective_scan:backward"),
+        weight_gradients=True,
+        only_by_name=True,
     ),
     tpu=Implementation(lazy("tpu.selective_scan:selective_scan"), only_by_name=True),
     xla=Implementation(lazy("xla.selective_scan:selective_scan")),

@@ -1,7 +1,10 @@
 """Checking, padding, masking and multiplying, as all kernels do them."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
+
+THREE_PASSES = "bfloat16x3"
 
 
 def require_shape(name: str, array: Array, *shapes: tuple[int, ...]) -> None:
@@ -54,8 +57,14 @@ def where_tokens(kept: Bool[Array, " T"], array: Array, other: ArrayLike = 0) ->
 
 
 def einsum(subscripts: str, *arrays: Array, compute_dtype: str | None = None) -> Array:
-    """Multiply exactly, which accelerators do not by default, or after rounding to `compute_dtype`."""
-    if compute_dtype is None:
+    """Multiply exactly, which accelerators do not by default, or after rounding to `compute_dtype`.
+
+    Exact float32 is six passes of a TPU's matrix unit, and no work for a GPU's. `THREE_PASSES` splits each factor
+    into two bfloat16s, for an error of about 1e-5; a CPU multiplies exactly instead.
+    """
+    dtype = arrays[-1].dtype
+    if compute_dtype is None or dtype == jnp.float64:
         return jnp.einsum(subscripts, *arrays, precision="highest")
-    coarse = (array.astype(compute_dtype) for array in arrays)
-    return jnp.einsum(subscripts, *coarse, preferred_element_type=arrays[-1].dtype)
+    if compute_dtype == THREE_PASSES:
+        return jnp.einsum(subscripts, *arrays, precision=lax.DotAlgorithmPreset.BF16_BF16_F32_X3)
+    return jnp.einsum(subscripts, *(x.astype(compute_dtype) for x in arrays), preferred_element_type=dtype)

@@ -39,8 +39,10 @@ class Linear:
         return self._sum(lambda matrix: matrix @ x, operator.matmul)
 
     def routed(self, x: Float[Array, "T #k in"], experts: Int[Array, "T k"]) -> Float[Array, "T k out"]:
+        """Multiply by each token's experts, which must differ."""
+
         def multiply(matrix: Matrix, x: Array) -> Array:
-            return matrix.routed(x, experts)
+            return matrix.routed(x, experts, distinct=True)
 
         return self._sum(lambda matrix: multiply(matrix, x), multiply, experts[..., None])
 

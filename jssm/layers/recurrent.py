@@ -49,7 +49,7 @@ class SSM:
     head_dim: int = static()  # P
     state_size: int = static()  # N
     num_groups: int = static(counts="groups", default=1)  # G
-    compute_dtype: str | None = static(default=None)
+    compute_dtype: str | None = static(default=None, repr=False)
 
     def __call__(
         self, state: State, x: Array, dt: Array, b: Array, c: Array, z: Array, segments: Segments

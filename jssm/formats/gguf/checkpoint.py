@@ -52,10 +52,9 @@ class Checkpoint:
         metadata: Metadata,
         tensors: Mapping[str, Tensor],
         activation_bits: int = 16,
-        compute_dtype: str | None = None,
     ) -> None:
         self.metadata, self.tensors, self.activation_bits = metadata, tensors, activation_bits
-        self.compute_dtype = compute_dtype
+        self.compute_dtype: str | None = None  # for every matmul but the routers' and the adapters'
         self.architecture: str = metadata.get("general.architecture", str)
         self.notes: dict[str, str] = {}  # choices that the file leaves open, for `inspect`
         self.epsilon_keys: tuple[str, ...] = ("attention.layer_norm_rms_epsilon",)  # the first found counts

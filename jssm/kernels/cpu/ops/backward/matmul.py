@@ -42,6 +42,7 @@ def routed_matmul(
     state: None,
     operands: tuple[tuple[jax.Array, jax.Array], None, jax.Array],
     *,
+    distinct: bool,
     in_place: bool,
 ) -> tuple[None, jax.Array]:
     ((x, experts), _, y_bar), stack = operands, matrix.shape[0]

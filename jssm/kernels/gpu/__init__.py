@@ -1,0 +1,23 @@
+"""Pallas kernels for Hopper GPUs, in Mosaic GPU. They have run only in Pallas's interpreter."""
+
+import re
+
+import jax
+
+from jssm.kernels.kernel import Operation, lazy
+from jssm.kernels.partitioning import UncoveredError, mesh_of
+
+OLDEST_JAX = 0, 11, 2
+HOPPER = re.compile(r"NVIDIA G?H\d+")  # H100, H200, H800, H20, GH200
+
+
+def on_hopper(name: str) -> Operation:
+    """Refer to `module:function` in this folder, which is imported only for a chip and a JAX that it covers."""
+
+    def operation(*args: object, **options: object) -> object:
+        chip = mesh_of(args).abstract_device or jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+        if jax.__version_info__ < OLDEST_JAX or not HOPPER.match(chip.device_kind):
+            raise UncoveredError
+        return lazy(f"gpu.{name}")(*args, **options)
+
+    return operation
