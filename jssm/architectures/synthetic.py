@@ -12,9 +12,10 @@ import numpy as np
 from jssm.architectures import with_placeholders
 from jssm.formats.configs import Config
 from jssm.formats.gguf.checkpoint import Checkpoint
+from jssm.formats.gguf.mixtures import mixed_type
 from jssm.formats.gguf.placing import Placement, uses_planes
 from jssm.formats.gguf.reader import Tensor
-from jssm.formats.gguf.writer import fitting_type, write_gguf
+from jssm.formats.gguf.writer import require_writable, write_gguf
 from jssm.formats.meshes import MeshSource, find_mesh
 from jssm.formats.sources import Source
 from jssm.kernels import Matrix
@@ -39,7 +40,7 @@ class RandomCheckpoint(Checkpoint):
         return super()._tensor(name, shape)
 
     def matrix(self, name: str, *shape: int, sensitive: bool = False) -> Matrix:
-        self.invented[name] = Tensor(fitting_type(name, self._matrix_type, shape[-1]), shape)
+        self.invented[name] = Tensor(mixed_type(self, self._matrix_type, name, shape[-1]), shape)
         return super().matrix(name, *shape)
 
 
@@ -47,6 +48,7 @@ def write_random(
     path: Source, config: Config, matrix_type: str = "F32", merges: list[str] | None = None, seed: int = 0
 ) -> None:
     """Write a model of this shape, initialised as Mamba is for training. `merges` define its vocabulary."""
+    require_writable(matrix_type)
     checkpoint = RandomCheckpoint(config, matrix_type, merges)
     with_placeholders(checkpoint)
 

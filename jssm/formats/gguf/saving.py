@@ -7,7 +7,14 @@ import numpy as np
 from jssm.formats.gguf.origin import Origin, origin_of, tensors_of
 from jssm.formats.gguf.reader import Metadata, Tensor, read_header
 from jssm.formats.gguf.weights import is_matrix, read_bytes
-from jssm.formats.gguf.writer import fitting_type, require_gguf_name, stored_bytes, stored_type, write_gguf
+from jssm.formats.gguf.writer import (
+    fitting_type,
+    require_gguf_name,
+    require_writable,
+    stored_bytes,
+    stored_type,
+    write_gguf,
+)
 from jssm.formats.replacing import require_replaceable
 from jssm.formats.sources import Source
 from jssm.layers.linear import Linear
@@ -23,6 +30,8 @@ def save(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
     It replaces only another model.
     """
     require_gguf_name(path)
+    if matrix_type:
+        require_writable(matrix_type)
     require_replaceable(path, "a GGUF model", _is_model)
     model.require_weights()
     origin = origin_of(model)

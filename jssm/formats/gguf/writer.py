@@ -28,13 +28,16 @@ OTHER_SUFFIXES = frozenset(
 )
 
 
+def require_writable(tensor_type: str) -> None:
+    if tensor_type not in WRITABLE:
+        raise ValueError(f"jssm cannot write matrices as {tensor_type}: choose from {', '.join(WRITABLE)}")
+
+
 def fitting_type(name: str, tensor_type: str, columns: int) -> str:
     """Give the type itself if rows are whole blocks of it; else F16.
 
     Routers stay F32. All as in llama.cpp.
     """
-    if tensor_type not in WRITABLE:
-        raise ValueError(f"jssm cannot write matrices as {tensor_type}: choose from {', '.join(WRITABLE)}")
     if name.endswith("ffn_gate_inp.weight"):
         return "F32"
     return "F16" if columns % TENSOR_TYPES[tensor_type].block_weights else tensor_type
