@@ -216,22 +216,13 @@ def chat_framing(generation: Values) -> Callable[[Any], Any]:
 
 def engine(loading: Values, **options: Any) -> "Engine":
     from jssm import Engine
+    from jssm.cli.processes import join_processes
 
     keep_compiled_programs()
     if loading["distributed"]:
-        _join_processes(loading["distributed"])
+        join_processes(loading["distributed"])
     others = {name: value for name, value in loading.items() if name not in ("model", "distributed")}
     return Engine(model_or_demo(loading["model"]), **others, **options)
-
-
-def _join_processes(text: str) -> None:
-    import jax
-
-    if not (given := re.fullmatch(r"auto|(.+),(\d+),(\d+)", text)):
-        raise click.UsageError(
-            "--distributed takes auto, or the first process's HOST:PORT, the COUNT and this ID"
-        )
-    jax.distributed.initialize(*(() if text == "auto" else (given[1], int(given[2]), int(given[3]))))
 
 
 def text_or_input(text: str, encoding: str) -> str:
