@@ -1,12 +1,13 @@
 """What this process may use."""
 
 import contextlib
+import gc
 import math
 import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import loky
@@ -20,15 +21,42 @@ from jssm.forks import require_own_runtime
 
 T = TypeVar("T")
 Number = TypeVar("Number", int, float)
+Device = Any  # `jax.Device` has no stubs
 
 ALIGNMENT = 64  # JAX uses a host array in place if it is aligned to this
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
+def default_device() -> Device:
+    """Give the device that new arrays go to. `jax.default_device` may name it, or only its platform."""
+    chosen = jax.config.values["jax_default_device"]
+    return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
+
+
+def to_device(tree: T) -> T:
+    """Put weights on the default device, in place if that can be.
+
+    Unless it is JAX's first device, they are committed to it. Otherwise each call from outside the
+    `jax.default_device` block would copy them all to the first.
+    """
+    device = default_device()
+    return jax.device_put(tree, None if device == jax.local_devices()[0] else device, may_alias=True)
+
+
+def beside(weights: object) -> contextlib.AbstractContextManager[object]:
+    """Within this context, the default device is one that these weights are committed to, if they are."""
+    first = jax.tree.leaves(weights)[0]
+    if isinstance(first, jax.core.Tracer) or not getattr(first, "committed", False):
+        return contextlib.nullcontext()
+    if default_device() in (devices := first.sharding.addressable_devices):
+        return contextlib.nullcontext()  # naming it would have every function traced again
+    return jax.default_device(min(devices, key=lambda device: device.id))
+
+
 def free_memory() -> int:
     """Count the bytes that new arrays can take on the default device."""
     require_own_runtime()
-    if stats := jax.local_devices()[0].memory_stats():
+    if stats := default_device().memory_stats():
         return stats["bytes_limit"] - stats["bytes_in_use"]
     return max(min([psutil.virtual_memory().available, *_free_in_cgroups(), *_free_in_rlimits()]), 0)
 
@@ -102,12 +130,42 @@ def allocate(types: list[jax.ShapeDtypeStruct]) -> list[np.ndarray]:
 
 def fetch(x: jax.Array) -> np.ndarray:
     """Give an array on the host. With several processes, all must call this."""
-    remote = isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
-    return multihost_utils.process_allgather(x, tiled=True) if remote else np.asarray(x)
+    return multihost_utils.process_allgather(x, tiled=True) if _is_remote(x) else np.asarray(x)
+
+
+def _is_remote(x: object) -> bool:
+    return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
 
 
 def to_host(tree: T) -> T:
     return jax.tree.map(fetch, tree)
+
+
+def borrow_on_host(tree: T) -> T:
+    """Do as `to_host` does, but keep nothing: JAX holds an array's copy on the host as long as the array."""
+    gc.collect(0)  # JAX frees the earlier copies only at a collection
+    return jax.tree.map(_borrow, tree)
+
+
+def _borrow(x: jax.Array) -> np.ndarray:
+    if not isinstance(x, jax.Array) or _is_remote(x):
+        return fetch(x)
+
+    def read(shard: jax.Array) -> np.ndarray:
+        return np.asarray(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))
+
+    if x.is_fully_replicated:
+        return read(x.addressable_data(0))
+    whole = np.empty(x.shape, x.dtype)
+    for shard in x.addressable_shards:
+        if shard.replica_id == 0:
+            as_bits(whole)[shard.index] = as_bits(read(shard.data))
+    return whole
+
+
+def as_bits(array: np.ndarray) -> np.ndarray:
+    """View an array as unsigned integers, since NumPy copies JAX's own dtypes an item at a time."""
+    return array.view(f"u{array.itemsize}")
 
 
 def agreed(value: Number) -> Number:

@@ -7,10 +7,10 @@ import numpy as np
 import xxhash
 
 from jssm.formats.gguf.origin import origin_of, tensors_of
-from jssm.formats.gguf.writer import stored_bytes, stored_type
+from jssm.formats.gguf.writer import stored_slabs, stored_type
 from jssm.layers.attention import Attention
 from jssm.lora import adapters_of, without_adapters
-from jssm.machine import to_host
+from jssm.machine import borrow_on_host
 from jssm.model import Model
 from jssm.pytree import nodes_of
 
@@ -18,10 +18,14 @@ _known: dict[int, str] = {}
 
 
 def fingerprint(model: Model) -> str:
-    """Files hold it, so it is taken over GGUF's names and bytes, not over how jssm keeps them."""
+    """Files hold it, so it is taken over GGUF's names and bytes, not over how jssm keeps them.
+
+    It is taken from the devices, a tensor at a time, since the weights or the file may have changed since
+    loading. With several processes, all must call this.
+    """
     if id(model) not in _known:
         model.require_weights()
-        _known[id(model)] = _digest(to_host(model))
+        _known[id(model)] = _digest(model)
         weakref.finalize(model, _known.pop, id(model), None)
     return _known[id(model)]
 
@@ -41,5 +45,6 @@ def _digest(model: Model) -> str:
     for name in sorted(tensors):
         tensor_type = stored_type(tensors[name])
         digest.update(f"{name} {tensor_type}".encode())
-        digest.update(np.ascontiguousarray(stored_bytes(tensors[name], tensor_type)).data)
+        for slab in stored_slabs(borrow_on_host(tensors[name]), tensor_type):
+            digest.update(np.ascontiguousarray(slab).data)
     return digest.hexdigest()

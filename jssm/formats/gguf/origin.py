@@ -90,7 +90,7 @@ def origin_of(model: Model) -> Origin:
 
 
 def tensors_of(model: Model) -> dict[str, Matrix | np.ndarray]:
-    """Give the tensors, by name, of a model that is on the host and has no adapters."""
+    """Give the tensors, by name, of a model that has no adapters."""
     origin = origin_of(model)
     leaves, structure = jax.tree.flatten(
         dataclasses.replace(model, origin=None, chunk=Model.chunk), is_matrix

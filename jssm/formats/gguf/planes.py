@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jssm.formats.gguf import packing
+from jssm.formats.gguf.bitfields import assign, contiguous, read_integers, write_integers
 from jssm.kernels.layouts import LAYOUTS, Float, Integers
 from jssm.kernels.planes import Planes
 
@@ -17,53 +18,49 @@ def to_planes(tensor_type: str, rows: np.ndarray) -> Planes:
         return Planes(rows.view(packing.FLOATS[tensor_type]))  # type: ignore[arg-type]
     name, rows = packing.in_layout(tensor_type, rows)
     layout = LAYOUTS[name]
-    blocks = rows.reshape(len(rows), -1, layout.size)
-
-    def read(spec: Float | Integers) -> Any:
-        if isinstance(spec, Float):
-            values = np.ascontiguousarray(blocks[..., spec.byte : spec.byte + spec.size]).view(
-                f"f{spec.size}"
-            )
-            return (-values if spec.negated else values).reshape(len(rows), -1)
-        values = spec.unsigned(blocks.reshape(-1, layout.size, 1), np).reshape(len(rows), -1)
-        return (values - np.uint8(spec.zero)).view(np.int8).astype(_dtype(spec, spec is layout.codes))
+    blocks = rows.reshape(-1, layout.size)
 
     def factor(spec: Float | Integers) -> Any:
-        values = read(spec).T
-        return values.view(np.uint16) if values.dtype == np.float16 else values
+        if isinstance(spec, Integers):
+            return read_integers(spec, blocks).view(np.int8).reshape(len(rows), -1).T
+        bits = _with_sign(spec, contiguous(blocks[:, spec.byte : spec.byte + spec.size]))
+        return bits.view(np.uint16 if spec.size == 2 else np.float32).reshape(len(rows), -1).T
 
+    codes: Any = _narrowed(layout.codes, read_integers(layout.codes, blocks)).reshape(len(rows), -1)
     scales, offsets = (tuple(map(factor, specs)) for specs in layout.factors)
-    return Planes(read(layout.codes), scales, offsets)
+    return Planes(codes, scales, offsets)
 
 
 def from_planes(planes: Planes, layout_name: str | None) -> np.ndarray:
     """Give the bytes that `to_planes` was given."""
+    codes, *factors = by_rows(planes)
     if layout_name is None:
-        return np.ascontiguousarray(planes.codes).view(np.uint8)
+        return np.ascontiguousarray(codes).view(np.uint8)
     layout = LAYOUTS[layout_name]
-    blocks = np.zeros((planes.codes.size // layout.weights, layout.size), np.uint8)
-    for spec, array in zip(
-        [layout.codes, *layout.factors[0], *layout.factors[1]], jax.tree.leaves(planes), strict=True
-    ):
-        values = np.asarray(array if spec is layout.codes else array.T).reshape(len(blocks), -1)
-        if isinstance(spec, Float):
-            values = np.ascontiguousarray(values).view(f"f{spec.size}")
-            blocks[:, spec.byte : spec.byte + spec.size] = (-values if spec.negated else values).view(
-                np.uint8
-            )
-            continue
-        values = values.astype(np.int8).view(np.uint8) + np.uint8(spec.zero)
-        values = np.searchsorted(spec.table, values).astype(np.uint8) if spec.table else values
-        values ^= np.uint8(128 * spec.twos_complement)
-        for plane in spec.planes:
-            byte, bit = np.divmod(plane.positions, 8)
-            for shift in set(bit.tolist()):
-                blocks[:, byte[bit == shift]] |= (values[:, bit == shift] & 2**plane.bits - 1) << shift
-            values >>= plane.bits
-    return blocks.reshape(*planes.codes.shape[:-1], -1)
+    blocks = np.zeros((codes.size // layout.weights, layout.size), np.uint8)
+    specs = layout.codes, *layout.factors[0], *layout.factors[1]
+    for spec, array in zip(specs, (codes, *factors), strict=True):
+        values = np.ascontiguousarray(array).view(np.uint8).reshape(len(blocks), -1)
+        if isinstance(spec, Integers):
+            write_integers(spec, values, blocks)
+        else:
+            assign(blocks[:, spec.byte : spec.byte + spec.size], _with_sign(spec, values))
+    return blocks.reshape(len(codes), -1)
 
 
-def _dtype(spec: Integers, may_be_narrow: bool) -> type:
-    if spec.bits > 4 or not may_be_narrow:
-        return np.int8
-    return jnp.int4 if spec.zero else jnp.uint4
+def by_rows(planes: Planes) -> list[np.ndarray]:
+    """List the arrays of planes on the host, each as a view whose first axis is the matrix's rows."""
+    codes, *factors = jax.tree.leaves(planes)
+    return [codes, *(factor.T for factor in factors)]
+
+
+def _with_sign(spec: Float, data: np.ndarray) -> np.ndarray:
+    """Negate the bytes of floats, if the layout says so."""
+    return data.view(f"u{spec.size}") ^ 1 << 8 * spec.size - 1 if spec.negated else data
+
+
+def _narrowed(spec: Integers, codes: np.ndarray) -> np.ndarray:
+    if spec.bits > 4:
+        return codes.view(np.int8)
+    codes &= 15  # NumPy keeps an integer of 4 bits in the low half of a byte
+    return codes.view(jnp.int4 if spec.zero else jnp.uint4)

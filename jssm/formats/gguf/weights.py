@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import math
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -16,13 +17,20 @@ from jssm.formats.gguf.reader import Tensor
 from jssm.kernels import Matrix
 from jssm.kernels.layouts import PANEL
 from jssm.kernels.matrix import data_shape
-from jssm.machine import allocate, thread_count
+from jssm.machine import allocate, thread_count, to_device
 from jssm.pytree import map_nodes
 
 T = TypeVar("T")
 
 SLAB = 1 << 20
 """Weights read at once: few enough to be repacked within the processor's cache."""
+
+LEAST_GAP = 1 << 13
+"""The fewest bytes of each row that are worth skipping, since disks read whole pages and each read costs."""
+
+
+def reading_threads() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(min(thread_count(), 8))
 
 
 def is_matrix(node: object) -> bool:
@@ -52,7 +60,7 @@ def read_weights(placeholders: T, sharding: Sharding | None = None) -> T:
     """Replace every placeholder with its weights. The file is not mapped, or its pages would count twice."""
     array_types, tree = jax.tree.flatten(abstract_weights(placeholders))
     arrays = allocate(array_types)
-    with concurrent.futures.ThreadPoolExecutor(min(thread_count(), 8)) as threads:
+    with reading_threads() as threads:
         list(threads.map(_read, jax.tree.leaves(placeholders, is_matrix), arrays))
     if sharding is not None:
         return jax.tree.unflatten(
@@ -60,7 +68,7 @@ def read_weights(placeholders: T, sharding: Sharding | None = None) -> T:
         )
     # Until glibc has seen a large block freed, it gives each old state's pages back, to be faulted in again.
     np.empty(31 << 20, np.uint8)
-    return jax.tree.unflatten(tree, jax.device_put(arrays, may_alias=True))
+    return jax.tree.unflatten(tree, to_device(arrays))
 
 
 def as_dense(placeholders: T, dtype: str) -> T:
@@ -86,13 +94,23 @@ def read_array(placeholder: Placeholder) -> np.ndarray:
 
 
 def read_bytes(name: str, tensor: Tensor) -> np.ndarray:
-    return _bytes(name, tensor, 0, (1, tensor.nbytes))
+    return _bytes(name, tensor, [0], tensor.nbytes)
 
 
-def read_rows(placeholder: Placeholder, first: int, end: int) -> np.ndarray:
-    """Read the bytes of some rows of a matrix, or of a stack of them, in the type that it is read as."""
-    size = packing.row_bytes(placeholder.tensor.type, placeholder.shape[-1])
-    rows = _bytes(placeholder.name, placeholder.tensor, first * size, (end - first, size))
+def read_rows(placeholder: Placeholder, first: int, end: int, columns: range | None = None) -> np.ndarray:
+    """Read the bytes of some rows of a matrix, or of a stack of them, in the type that it is read as.
+
+    `columns` must be whole blocks.
+    """
+    name, tensor, columns = placeholder.name, placeholder.tensor, columns or range(placeholder.shape[-1])
+    start, stop, size = (
+        packing.row_bytes(tensor.type, each) for each in (columns.start, columns.stop, placeholder.shape[-1])
+    )
+    if size - (stop - start) >= LEAST_GAP:
+        rows = _bytes(name, tensor, range(first * size + start, end * size, size), stop - start)
+    else:
+        whole = _bytes(name, tensor, [first * size], (end - first) * size).reshape(-1, size)
+        rows = np.ascontiguousarray(whole[:, start:stop])
     if placeholder.read_as == placeholder.tensor.type:
         return rows
     return (
@@ -102,11 +120,16 @@ def read_rows(placeholder: Placeholder, first: int, end: int) -> np.ndarray:
     )
 
 
-def _bytes(name: str, tensor: Tensor, start: int, shape: tuple[int, int]) -> np.ndarray:
-    with tensor.path.open("rb") as file:
-        file.seek(tensor.offset + start)
-        if file.readinto((data := np.empty(shape, np.uint8)).data) != data.nbytes:
-            raise ModelError(f"{tensor.path} ends within tensor {name}")
+def _bytes(name: str, tensor: Tensor, starts: Sequence[int], size: int) -> np.ndarray:
+    """Read so many bytes from each of these places in a tensor."""
+    data = np.empty((len(starts), size), np.uint8)
+    with tensor.path.open("rb", buffering=0) as file:
+        for start, unread in zip(starts, data, strict=True):
+            file.seek(tensor.offset + start)
+            while unread.size:
+                if not (count := file.readinto(unread.data)):
+                    raise ModelError(f"{tensor.path} ends within tensor {name}")
+                unread = unread[count:]
     return data
 
 
@@ -114,9 +137,16 @@ def _read(leaf: Placeholder | Matrix, array: np.ndarray) -> None:
     if not isinstance(leaf, Matrix):
         array[...] = read_array(leaf)
         return
-    placeholder, (rows, columns) = placeholder_of(leaf), leaf.shape[-2:]
-    panels = max(SLAB // (PANEL * columns), 1)
-    for index, matrix in enumerate(np.split(array, math.prod(leaf.shape[:-2]))):
-        for first in range(0, len(matrix), panels):
-            edges = (index * rows + min(panel * PANEL, rows) for panel in (first, first + panels))
-            packing.pack(placeholder.read_as, read_rows(placeholder, *edges), matrix[first : first + panels])
+    placeholder = placeholder_of(leaf)
+    for panels, rows in slabs_of_panels(array, leaf.shape):
+        packing.pack(placeholder.read_as, read_rows(placeholder, rows.start, rows.stop), panels)
+
+
+def slabs_of_panels(panels: np.ndarray, shape: tuple[int, ...]) -> Iterator[tuple[np.ndarray, range]]:
+    """Give views of a few panels at a time, each with the rows of the tensor that it holds."""
+    *stack, rows, columns = shape
+    step = max(SLAB // (PANEL * columns), 1)
+    for index, matrix in enumerate(np.split(panels, math.prod(stack))):
+        own_rows = range(index * rows, (index + 1) * rows)
+        for first in range(0, len(matrix), step):
+            yield matrix[first : first + step], own_rows[first * PANEL : (first + step) * PANEL]

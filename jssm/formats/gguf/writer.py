@@ -1,9 +1,8 @@
 """Writing GGUF files."""
 
 import contextlib
-import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 from jssm.formats.gguf import packing, planes
 from jssm.formats.gguf.reader import Metadata, Tensor, Value
 from jssm.formats.gguf.tensor_types import TENSOR_TYPES
+from jssm.formats.gguf.weights import SLAB, slabs_of_panels
 from jssm.formats.replacing import replacing
 from jssm.formats.sources import Source
 from jssm.kernels import Matrix
@@ -104,11 +104,20 @@ def stored_type(weights: Matrix | np.ndarray) -> str:
 
 def stored_bytes(weights: Matrix | np.ndarray, tensor_type: str) -> np.ndarray:
     """Give these weights as a tensor of `tensor_type`, rounded if that is not their own."""
+    return np.concatenate(list(stored_slabs(weights, tensor_type)))
+
+
+def stored_slabs(weights: Matrix | np.ndarray, tensor_type: str) -> Iterator[np.ndarray]:
+    """Give `stored_bytes` a few rows at a time, from weights on the host."""
     if not isinstance(weights, Matrix):
-        return np.asarray(weights, np.float32)
-    if _own_type(weights) != tensor_type:
-        return gguf.quantize(np.asarray(weights.to_array()), gguf.GGMLQuantizationType[tensor_type])
-    if weights.planes:
-        return np.concatenate([planes.from_planes(each, weights.layout) for each in weights.planes])
-    stack = np.split(np.asarray(weights.panels), math.prod(weights.shape[:-2]))
-    return np.stack([packing.unpack(tensor_type, panels, weights.shape[-2]) for panels in stack])
+        yield np.asarray(weights, np.float32)
+    elif _own_type(weights) != tensor_type:
+        yield gguf.quantize(np.asarray(weights.to_array()), gguf.GGMLQuantizationType[tensor_type])
+    elif weights.planes:
+        step = max(SLAB // weights.shape[-1], 1)
+        for run in weights.planes:
+            for first in range(0, len(run.codes), step):
+                yield planes.from_planes(run.take(slice(first, first + step)), weights.layout)  # type: ignore[arg-type]
+    else:
+        for panels, rows in slabs_of_panels(np.asarray(weights.panels), weights.shape):
+            yield packing.unpack(tensor_type, panels, len(rows))
