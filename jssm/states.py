@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jssm.forks import require_own_runtime
 from jssm.kernels import Cache
 from jssm.kernels.partitioning import as_auto
-from jssm.machine import require_memory
+from jssm.machine import beside, require_memory
 from jssm.model import Model, State, past_max_length
 from jssm.pytree import nodes_of
 from jssm.sharding import abstract_on, constrain, placed_beside, with_auto_axes
@@ -41,8 +41,9 @@ def init_state(
         )  # or the shapes have their shardings already
         return abstract_on(as_auto(mesh), shapes, batch is not None) if is_auto and mesh else shapes
     size = bytes_of(shapes) // (mesh.size if mesh else 1)
-    require_memory(size, "this state", "give a smaller batch or capacity")
-    return _empty(model, batch, capacity, jnp.dtype(dtype))
+    with beside(model.norm):
+        require_memory(size, "this state", "give a smaller batch or capacity")
+        return _empty(model, batch, capacity, jnp.dtype(dtype))
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))

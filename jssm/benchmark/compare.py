@@ -23,7 +23,7 @@ from jssm.engine.engine import Engine
 from jssm.errors import ModelError
 from jssm.formats.configs import Config
 from jssm.formats.gguf.reader import read_header
-from jssm.machine import thread_count
+from jssm.machine import default_device, thread_count
 
 SETTLE_SECONDS = 0.05  # lets the other side's threads stop spinning
 MOST_FILE_BYTES = 8 << 30  # of random files in the cache folder
@@ -92,7 +92,7 @@ def compare(
                 sides["peer"] = (
                     process.submit(peer.seconds, *each).result() for each in itertools.repeat(arguments)
                 )
-            if work.sequences == 1 < work.calls and jax.default_backend() == "cpu":
+            if work.sequences == 1 < work.calls and default_device().platform == "cpu":
                 sides["memory"] = bandwidth.runs(token_bytes)
             medians = in_turn(sides, rounds)
             speed, memory = work.tokens / medians["ours"], medians.get("memory")

@@ -75,9 +75,7 @@ def inspect(model: str | None, sliding_window: int | None) -> None:
 
 
 def _memory(model: "Model", state: "State", unreadable_types: set[str]) -> dict[str, str]:
-    import jax
-
-    from jssm.machine import free_memory
+    from jssm.machine import default_device, free_memory
     from jssm.states import bytes_of
 
     if unreadable_types:
@@ -86,7 +84,7 @@ def _memory(model: "Model", state: "State", unreadable_types: set[str]) -> dict[
     weights, free = bytes_of(model), free_memory()
     fits = weights + bytes_of(state) <= free
     return {
-        "weights": f"{weights:,} bytes" + " as a CPU holds them" * (jax.default_backend() != "cpu"),
+        "weights": f"{weights:,} bytes" + " as a CPU holds them" * (default_device().platform != "cpu"),
         "free": f"{free:,} bytes",
         "runs here": "yes" if fits else "no: use a smaller model or quantization, or a mesh",
     }

@@ -35,7 +35,7 @@ from jssm.formats.gguf.origin import origin_of
 from jssm.formats.sources import Source
 from jssm.formats.states import Snapshot, load_snapshot
 from jssm.kernels.partitioning import DATA, MODEL
-from jssm.machine import to_host
+from jssm.machine import to_device, to_host
 from jssm.model import Model, past_max_length
 from jssm.sharding import on_auto_mesh, under_auto_mesh
 from jssm.states import caches_of, check_state
@@ -96,7 +96,7 @@ class Engine:
         if not isinstance(self._source, Model):
             return load(self._source, **self._options)
         if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(self._source)):
-            self._source = cast(Model, jax.device_put(self._source))
+            self._source = to_device(self._source)
         return self._source
 
     @functools.cached_property

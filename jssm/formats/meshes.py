@@ -1,15 +1,21 @@
 """From what a user calls a mesh to one of this run's devices."""
 
+import itertools
+import math
 import os
 import re
 import tomllib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
+import numpy as np
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh
 
 from jssm.formats.configs import FOLDER
 from jssm.kernels.partitioning import DATA, MODEL
+from jssm.machine import Device, default_device
 
 MeshSource = Mesh | tuple[int, int] | str | os.PathLike[str]
 
@@ -21,11 +27,44 @@ def find_mesh(mesh: MeshSource) -> Mesh:
             raise ValueError(f'a mesh\'s axes must be "data" and "model", not {mesh.axis_names}')
         return mesh
     sizes = mesh_sizes("x".join(map(str, mesh)) if isinstance(mesh, tuple) else os.fspath(mesh))
-    if sizes[0] * sizes[1] > jax.device_count():
-        raise ValueError(
-            f"a {sizes[0]}x{sizes[1]} mesh needs more than the {jax.device_count()} devices that JAX sees"
-        )
-    return jax.make_mesh(sizes, (DATA, MODEL), (AxisType.Auto,) * 2)
+    devices = arrange(sizes, jax.devices(default_device().platform))
+    return Mesh(devices, (DATA, MODEL), (AxisType.Auto,) * 2)
+
+
+def arrange(sizes: tuple[int, int], devices: Sequence[Device]) -> np.ndarray:
+    """Lay out devices as data by model, with the model axis within a slice where it fits.
+
+    A slice is the devices that fast links join: on GPUs, usually a host. The model axis communicates in
+    every block, and the data axis hardly at all.
+    """
+    data, model = sizes
+    slices = _grouped(_from_each_process(sizes, devices), lambda each: getattr(each, "slice_index", 0))
+    chosen, size = [device for each in slices for device in each], len(slices[0])
+    if len(slices) == 1:
+        return mesh_utils.create_device_mesh(sizes, chosen, allow_split_physical_axes=True)
+    if any(len(each) != size for each in slices) or (size % model and model % size):
+        return np.reshape(chosen, sizes)  # no grid of slices fits, but neighbours still share one
+    within = max(size // model, 1), min(model, size)
+    across = data // within[0], model // within[1]
+    return mesh_utils.create_hybrid_device_mesh(within, across, chosen, allow_split_physical_axes=True)
+
+
+def _from_each_process(sizes: tuple[int, int], devices: Sequence[Device]) -> list[Device]:
+    """Choose the mesh's devices. Every process runs the same program, so each must have some."""
+    count, name = math.prod(sizes), f"a {sizes[0]}x{sizes[1]} mesh"
+    if count > len(devices):
+        raise ValueError(f"{name} needs more than the {len(devices)} devices that JAX sees")
+    if count == len(devices):
+        return list(devices)
+    processes = _grouped(devices, lambda each: each.process_index)
+    chosen = [device for own in processes for device in own[: count // len(processes)]]
+    if len(chosen) != count:
+        raise ValueError(f"{name} must take all devices, or as many from each of {len(processes)} processes")
+    return chosen
+
+
+def _grouped(devices: Sequence[Device], key: Callable[[Device], int]) -> list[list[Device]]:
+    return [list(group) for _, group in itertools.groupby(sorted(devices, key=key), key)]
 
 
 def mesh_sizes(name: str) -> tuple[int, int]:

@@ -21,7 +21,7 @@ from jssm.formats.replacing import replacing, require_replaceable
 from jssm.formats.sources import Source
 from jssm.kernels import Cache
 from jssm.layers.recurrent import RecurrentState
-from jssm.machine import require_memory, to_host
+from jssm.machine import beside, require_memory, to_host
 from jssm.model import Model, State
 from jssm.pytree import map_nodes
 from jssm.sharding import placed_beside, with_auto_axes
@@ -104,7 +104,8 @@ def load_snapshot(path: Source, model: Model, capacity: int | None = None) -> Sn
     if about.get("model") != fingerprint(model):
         raise ModelError(f"{path} is {FOREIGN}")
     try:
-        return _assemble(arrays, about, model, capacity)
+        with beside(model.norm):
+            return _assemble(arrays, about, model, capacity)
     except (LookupError, TypeError, ValueError, OverflowError, StopIteration) as error:
         raise ModelError(f"{path} does not hold a state that this model can take: {error}") from error
 
