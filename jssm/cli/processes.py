@@ -21,11 +21,9 @@ def join_processes(text: str) -> None:
 
 def _shares_no_gpus() -> bool:
     """Say whether the launcher shows this process only GPUs that are its own."""
-    if ranks := os.environ.get(
-        "OMPI_COMM_WORLD_LOCAL_SIZE"
-    ):  # Slurm's variables then describe mpirun's daemons
-        return ranks == "1"
-    tasks = os.environ.get("SLURM_NTASKS")
-    return bool(tasks) and (
-        tasks == os.environ.get("SLURM_STEP_NUM_NODES") or "SLURM_GPUS_PER_TASK" in os.environ
-    )
+    # Open MPI comes first, since within a Slurm job the tasks are then its daemons, one for each host.
+    if ranks_on_host := os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE"):
+        return ranks_on_host == "1"
+    if not (tasks := os.environ.get("SLURM_NTASKS")):
+        return False
+    return tasks == os.environ.get("SLURM_STEP_NUM_NODES") or "SLURM_GPUS_PER_TASK" in os.environ
