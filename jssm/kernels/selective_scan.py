@@ -152,12 +152,12 @@ def selective_scan(weights: Weights, state: State, inputs: Inputs, recur: Recurr
     if decay is not None:
         require_shape("decay", decay, (steps, *a.shape))
         decay = where_tokens(jnp.arange(steps, dtype=jnp.int32) < segments.length, decay, 1)
-    advance = functools.partial(recur or recurrence, weights)
+    run_steps = functools.partial(recur or recurrence, weights)
     if segments.starts is None or not steps:
-        state, y = advance(state, Steps(x, delta, b, c, decay, None))
+        state, y = run_steps(state, Steps(x, delta, b, c, decay, None))
     else:
         tokens, reached = quarantine(segments, (x, delta, b, c, decay), ~jnp.isfinite(state).all())
-        state, y = advance(only_finite(state), Steps(*tokens, segments.starts))
+        state, y = run_steps(only_finite(state), Steps(*tokens, segments.starts))
         state, y = release(state[None], reached[-1:])[0], zero_padding(release(y, reached), segments.length)
 
     y += weights.skip[None, :, None] * x
@@ -167,23 +167,23 @@ def selective_scan(weights: Weights, state: State, inputs: Inputs, recur: Recurr
     return state, y
 
 
-def recurrence(weights: Weights, state: State, tokens: Steps, chunk: int = CHUNK) -> Result:
+def recurrence(weights: Weights, state: State, tokens: Steps) -> Result:
     """Give the last state, and S C for each token."""
     if len(tokens.x) == 1:
-        state, y = _advance(weights.a, state, jax.tree.map(lambda each: each[0], tokens))
+        state, y = advance(weights.a, state, jax.tree.map(lambda each: each[0], tokens))
         return state, y[None]
     if weights.a.ndim == 1 and tokens.decay is None and len(tokens.x):
-        return by_chunks(functools.partial(advance_chunk, weights), state, tokens, chunk)
-    return lax.scan(jax.checkpoint(functools.partial(_advance, weights.a)), state, tokens)
+        return by_chunks(functools.partial(advance_chunk, weights), state, tokens, CHUNK)
+    return lax.scan(jax.checkpoint(functools.partial(advance, weights.a)), state, tokens)
 
 
-def by_chunks(advance: Callable[[State, Steps], Result], state: State, tokens: Steps, size: int) -> Result:
+def by_chunks(over_chunk: Callable[[State, Steps], Result], state: State, tokens: Steps, size: int) -> Result:
     steps = len(tokens.x)
-    state, y = lax.scan(advance, state, jax.tree.map(lambda each: in_chunks(each, min(steps, size)), tokens))
+    state, y = lax.scan(over_chunk, state, jax.tree.map(lambda each: in_chunks(each, min(steps, size)), tokens))
     return state, lax.collapse(y, 0, 2)[:steps]
 
 
-def _advance(a: Array, state: State, token: Steps) -> tuple[State, Float[Array, "H P"]]:
+def advance(a: Array, state: State, token: Steps) -> tuple[State, Float[Array, "H P"]]:
     """Take one step of the recurrence as it is written. A document's boundary is a decay of zero."""
     x, delta, b, c, decay, starts = token
     b, c = (jnp.repeat(each, len(x) // len(each), axis=0)[:, None] for each in (b, c))

@@ -107,6 +107,7 @@ def _convolve(
     terms = [x * hopper.read(taps.at[own, j], PER_ROW) for j, x in enumerate(inputs)]
     y = sum(terms[1:], terms[0])
     y = y if bias is None else y + hopper.read(bias.at[own], PER_ROW)
+    is_valid = lax.broadcast(is_valid, y.shape)
     kept = [jnp.where(is_valid, later, earlier) for earlier, later in itertools.pairwise(inputs)]
     return jnp.where(is_valid, _silu(y), 0.0), kept
 

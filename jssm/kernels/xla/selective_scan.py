@@ -13,8 +13,8 @@ from jssm.kernels.selective_scan import Inputs, Result, State, Steps, Weights
 from jssm.kernels.shapes import in_chunks, where_tokens
 
 MATRIX_CHUNK = decays.LONGEST_CHUNK  # the side of a matrix unit
-PARALLEL_CHUNK = 64  # tokens whose states exist at once
 CHUNKS_AT_ONCE = 16
+UNROLLED = 8  # steps that XLA fuses, without writing the states between them
 
 
 def selective_scan(weights: Weights, state: State, inputs: Inputs, *, in_place: bool) -> Result:
@@ -24,24 +24,29 @@ def selective_scan(weights: Weights, state: State, inputs: Inputs, *, in_place: 
 def _recur(weights: Weights, state: State, tokens: Steps) -> Result:
     if tokens.decay is not None or len(tokens.x) < 2 or state.dtype != jnp.float32:
         return reference.recurrence(weights, state, tokens)
-    if weights.a.ndim == 1:
-        advance = functools.partial(_advance_chunks, weights)
-        return reference.by_chunks(advance, state, tokens, CHUNKS_AT_ONCE * MATRIX_CHUNK)
-    advance = jax.checkpoint(functools.partial(_advance_in_parallel, weights.a))
-    return reference.by_chunks(advance, state, tokens, PARALLEL_CHUNK)
+    advance = functools.partial(_advance_chunks, weights)
+    return reference.by_chunks(advance, state, tokens, CHUNKS_AT_ONCE * MATRIX_CHUNK)
 
 
 def _advance_chunks(weights: Weights, state: State, tokens: Steps) -> Result:
-    """Find what each chunk writes to an empty state, from that the state before each, and then read them."""
-    chunks = jax.tree.map(lambda each: in_chunks(each, min(len(each), MATRIX_CHUNK)), tokens)
-    advance = jax.vmap(functools.partial(reference.advance_chunk, weights, decays=_decays))
-    written, _ = advance(jnp.zeros((len(chunks.x), *state.shape), state.dtype), chunks)
-    kept = jnp.exp(jax.vmap(functools.partial(reference.document_rates, weights.a))(chunks).sum(axis=1))
+    """Find what each chunk writes to an empty state, from that the state before each, and then run them all."""
+    steps, a = len(tokens.x), weights.a
+    if a.ndim == 1:
+        size, advance = MATRIX_CHUNK, functools.partial(reference.advance_chunk, weights, decays=_decays)
+        write = lambda chunk: advance(jnp.zeros_like(state), chunk)[0]  # noqa: E731
+    else:
+        size, write = max(-(-steps // CHUNKS_AT_ONCE), 2 * UNROLLED), functools.partial(_written_by_elements, a)
+        advance = functools.partial(lax.scan, functools.partial(reference.advance, a), unroll=UNROLLED)
+    if steps <= size:
+        return advance(state, tokens)
+    chunks = jax.tree.map(lambda each: in_chunks(each, size), tokens)
+    kept = jnp.exp(jax.vmap(lambda delta: reference.log_decay(a, delta))(chunks.delta.sum(axis=1)))
+    kept = kept if chunks.starts is None else where_tokens(~chunks.starts.any(axis=1), kept)
     states = [state]
-    for decay, addition in zip(kept, written, strict=True):
-        states.append(decay[:, None, None] * states[-1] + addition)
-    _, y = advance(jnp.stack(states[:-1]), chunks)
-    return states[-1], lax.collapse(y, 0, 2)[: len(tokens.x)]
+    for decay, written in zip(kept, jax.vmap(write)(chunks), strict=True):
+        states.append(decay.reshape(len(a), 1, -1) * states[-1] + written)
+    _, y = jax.vmap(advance)(jnp.stack(states[:-1]), chunks)
+    return states[-1], lax.collapse(y, 0, 2)[:steps]
 
 
 def _decays(rates: Float[Array, "*H T"]) -> tuple[Float[Array, "*H T T"], Float[Array, "*H T"]]:
@@ -49,12 +54,14 @@ def _decays(rates: Float[Array, "*H T"]) -> tuple[Float[Array, "*H T T"], Float[
     return jnp.tril(decays.decay(sums[..., :, None], sums[..., None, :])), jnp.exp(sums[0] + sums[1])
 
 
-def _advance_in_parallel(a: jax.Array, state: State, chunk: Steps) -> Result:
-    """A decay for each element has no matrix form, but S -> decay S + written composes associatively."""
-    x, delta, b, c, _, starts = chunk
-    b, c = (jnp.repeat(each, len(a) // each.shape[1], axis=1)[:, :, None] for each in (b, c))
-    decay = jnp.exp(reference.log_decay(a, delta))[:, :, None]
-    steps = decay if starts is None else where_tokens(~starts, decay), (delta[..., None] * x)[..., None] * b
-    decay, written = lax.associative_scan(lambda old, new: (old[0] * new[0], new[0] * old[1] + new[1]), steps)
-    states = decay * state[None] + written
-    return states[-1], jnp.sum(states * c, axis=-1)
+def _written_by_elements(a: Float[Array, "H N"], chunk: Steps) -> State:
+    """A decay for each element has no matrix form, but a chunk's last state is still one sum over its tokens."""
+    x, delta, b, _, _, starts = chunk
+
+    def over_later_tokens(values: Array) -> Array:
+        return lax.cumsum(jnp.concatenate([values[1:], jnp.zeros_like(values[:1])]), reverse=True)
+
+    lasting = jnp.exp(reference.log_decay(a, over_later_tokens(delta))) * jnp.repeat(b, len(a) // b.shape[1], axis=1)
+    if starts is not None:
+        lasting = where_tokens(over_later_tokens(starts.astype(jnp.int32)) == 0, lasting)
+    return ((delta[:, :, None] * x)[..., None] * lasting[:, :, None]).sum(axis=0)
