@@ -12,8 +12,8 @@ import numpy as np
 from jssm.architectures import compute_dtype_for, with_placeholders
 from jssm.formats.configs import Config
 from jssm.formats.gguf.checkpoint import Checkpoint
-from jssm.formats.gguf.placing import Placement
 from jssm.formats.gguf.mixtures import mixed_type
+from jssm.formats.gguf.placing import Placement
 from jssm.formats.gguf.reader import Tensor
 from jssm.formats.gguf.writer import require_writable, write_gguf
 from jssm.formats.meshes import MeshSource, find_mesh

@@ -148,7 +148,11 @@ def _lower(platform: str | None, context: mlir.LoweringRuleContext, *values: obj
             return jax.tree.leaves(call.apply(operation, *operands))
 
         # A reference may itself run kernels.
-        with labelled(call.kernel.name, operands, name), current_forms(call.forms), state_kept(not call.in_place):
+        with (
+            labelled(call.kernel.name, operands, name),
+            current_forms(call.forms),
+            state_kept(not call.in_place),
+        ):
             if _is_one_shard(context):
                 return whole(*operands)
             tree, types = call.results(operands)

@@ -23,8 +23,8 @@ Stack = TypeVar("Stack")
 Round = Callable[[Array, Array], Array]
 """From a round's number and the results so far to the results after it."""
 
-LaterRounds = Callable[[Round, Array, Int[Array, ""], int], Array]
-"""Runs the rounds from 1 on, given the first one's results, how many are needed, and the most there can be."""
+OverRounds = Callable[[Round, Array, Int[Array, ""], int], Array]
+"""Runs the rounds from results of zero, given how many are needed and the most that could be."""
 
 ONE_ROUND = 256
 """Up to this many tokens, each expert has room for all: reading the weights still takes longer than that."""
@@ -47,7 +47,9 @@ class Groups(NamedTuple):
         experts = jnp.where(holds(count, experts), experts, count).astype(jnp.int32)
         _, order = lax.sort_key_val(experts, index)
         each = jnp.arange(count, dtype=jnp.int32)[:, None]
-        starts, sizes = (kept.sum(axis=1, dtype=jnp.int32) for kept in (experts[None] < each, experts[None] == each))
+        starts, sizes = (
+            kept.sum(axis=1, dtype=jnp.int32) for kept in (experts[None] < each, experts[None] == each)
+        )
         positions = jnp.zeros_like(index).at[order].set(index, unique_indices=True)
         return cls(order, positions - starts.at[experts].get(mode="clip"), starts, sizes)
 
@@ -86,9 +88,10 @@ def grouped_product(
     experts: Int[Array, "*T k"],
     *,
     distinct: bool,
+    rows: int,
     shards: int,
-    later_rounds: LaterRounds | None = None,
-) -> Float[Array, "*T k out"]:
+    over_rounds: OverRounds | None = None,
+) -> Float[Array, "*T k rows"]:
     """y[..., j] = multiply(stack[experts[..., j]], x[..., j]), or zeros for an expert that the stack lacks.
 
     The stack is one of `shards` that share the assignments. If a token's experts are `distinct`, no group
@@ -99,7 +102,7 @@ def grouped_product(
     if len(chosen) <= count:  # XLA reads each matrix where it lies, within the product
         own = jax.tree.map(lambda each: each[chosen.clip(0, count - 1)], stack)
         y = jax.vmap(multiply)(own, jnp.repeat(x, len(chosen) // max(len(x), 1), axis=0))
-        return jnp.where(held, y, 0).reshape(*experts.shape, y.shape[-1])
+        return jnp.where(held, y, 0).reshape(*experts.shape, rows)
 
     groups, largest = Groups.of(chosen, count), len(chosen) // (experts.shape[-1] if distinct else 1)
     share = -(-HEADROOM * len(chosen) // (count * shards))
@@ -112,11 +115,13 @@ def grouped_product(
         turn, rank = jnp.divmod(groups.ranks, capacity)
         return jnp.where(held & (turn == number)[:, None], products.at[chosen, rank].get(mode="clip"), y)
 
-    y = one_round(jnp.int32(0), jnp.zeros((), x.dtype))
-    if capacity < largest:
+    if capacity == largest:
+        y = one_round(jnp.int32(0), jnp.zeros((), x.dtype))
+    else:
         needed, most = -(-groups.sizes.max() // capacity), -(-largest // capacity)
-        y = (later_rounds or _skipping_unneeded)(one_round, y, needed, most)
-    return y.reshape(*experts.shape, -1)
+        zeros = varying_alike(jnp.zeros((len(chosen), rows), x.dtype), stack, x, chosen)
+        y = (over_rounds or _skipping_unneeded)(one_round, zeros, needed, most)
+    return y.reshape(*experts.shape, rows)
 
 
 def _skipping_unneeded(one_round: Round, y: Array, needed: Array, most: int) -> Array:
@@ -125,4 +130,4 @@ def _skipping_unneeded(one_round: Round, y: Array, needed: Array, most: int) -> 
     def step(y: Array, number: Array) -> tuple[Array, None]:
         return lax.cond(number < needed, functools.partial(one_round, number), lambda same: same, y), None
 
-    return lax.scan(step, y, varying_alike(jnp.arange(1, most, dtype=jnp.int32), needed))[0]
+    return lax.scan(step, y, varying_alike(jnp.arange(most, dtype=jnp.int32), needed))[0]

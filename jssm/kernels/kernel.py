@@ -91,7 +91,12 @@ def keeping_residuals(kernel: Kernel) -> Kernel:
 
 
 def pulled_back(
-    operation: Operation, with_weights: bool, weights: object, state: object, inputs: object, *cotangents: object
+    operation: Operation,
+    with_weights: bool,
+    weights: object,
+    state: object,
+    inputs: object,
+    *cotangents: object,
 ) -> object:
     """Give what a backward pass gives, by differentiating a forward one."""
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int, UInt8
 from jssm.kernels import layouts
 from jssm.kernels.dispatch import run
 from jssm.kernels.gpu import on_hopper
-from jssm.kernels.grouping import LaterRounds, grouped_product, in_groups
+from jssm.kernels.grouping import OverRounds, grouped_product, in_groups
 from jssm.kernels.kernel import Implementation, Kernel, lazy
 from jssm.kernels.layouts import LAYOUTS, PANEL, Layout
 from jssm.kernels.partitioning import DATA, devices_along, mesh_of, on_any_mesh
@@ -166,10 +166,7 @@ def _multiply_runs(matrix: Matrix, x: Float[Array, "*T columns"]) -> list[Array]
     if not matrix.planes:
         y = einsum("pkr,...k->...pr", _float_panels(matrix, x.dtype), x)
         return [lax.collapse(y, -2)[..., : matrix.shape[0]]]
-    # For one vector, XLA dequantizes within an exact product. For the matrix units it would write the weights out.
-    is_fused = matrix.layout is not None and x.size == x.shape[-1]
-    compute_dtype = None if is_fused else matrix.compute_dtype
-    return [einsum("rk,...k->...r", each.to_array(x.dtype), x, compute_dtype=compute_dtype) for each in matrix.planes]
+    return [each.multiply(x, matrix.compute_dtype) for each in matrix.planes]
 
 
 def routed_matmul(
@@ -178,7 +175,7 @@ def routed_matmul(
     inputs: tuple[Array, Array],
     *,
     distinct: bool,
-    later_rounds: LaterRounds | None = None,
+    over_rounds: OverRounds | None = None,
 ) -> tuple[None, Array]:
     _check_panels(matrix)
     (x, experts), (count, rows, columns) = inputs, matrix.shape
@@ -188,8 +185,9 @@ def routed_matmul(
         lambda one, x: _multiply_runs(one, x)[0],
         dataclasses.replace(matrix, data=in_groups(matrix.data, count), shape=(rows, columns)),
         distinct=distinct,
+        rows=rows,
         shards=matrix.shards,
-        later_rounds=later_rounds,
+        over_rounds=over_rounds,
     )
     replicas = devices_along(mesh_of((matrix, inputs)), DATA)
     if replicas == 1 or experts.ndim < 3 or len(experts) % replicas:

@@ -23,12 +23,16 @@ def mix_experts(
 ) -> Float[Array, "T d"]:
     """Give sum_i weights[:, i] apply(stacks, chosen)[:, i]. Every leaf of `stacks` leads with the experts."""
 
+    first = nodes_of(stacks, Matrix)[0]
+
     def weighted(stacks: Stacks, chosen: Array, weights: Array) -> Array:
         each = apply(stacks, chosen)
+        if first.planes:
+            return (weights[:, :, None] * each).sum(axis=1)
+        # On a CPU the order is fixed, so that a result does not depend on its batch.
         terms = (weights[:, i, None] * each[:, i] for i in range(chosen.shape[1]))
         return sum(terms, jnp.zeros_like(each[:, 0]))
 
-    first = nodes_of(stacks, Matrix)[0]
     if (shards := first.shards) == 1:
         return weighted(stacks, chosen, weights)
 

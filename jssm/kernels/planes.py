@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, UInt16
 
 from jssm.kernels.partitioning import MODEL, devices_along, mesh_of
+from jssm.kernels.shapes import einsum
 from jssm.pytree import pytree, static
 
 
@@ -30,11 +31,24 @@ class Planes:
 
     def to_array(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "rows columns"]:
         def spread(factor: Array) -> Array:
-            values = factor_values(factor).astype(dtype).T
+            # On a GPU, XLA fuses a gather into the matmul, where a transpose would be a launch of its own.
+            gathered = lambda x: x[:, jnp.arange(x.shape[1], dtype=jnp.int32)]  # noqa: E731
+            if self.shards == 1:
+                factor = lax.platform_dependent(factor, cuda=gathered, default=lambda x: x)
+            values = factor_values(factor.T).astype(dtype)
             return jnp.repeat(values, self.codes.shape[1] // len(factor), axis=1)
 
         weights = functools.reduce(operator.mul, (*map(spread, self.scales), self.codes.astype(dtype)))
-        return weights + functools.reduce(operator.mul, map(spread, self.offsets)) if self.offsets else weights
+        return (
+            weights + functools.reduce(operator.mul, map(spread, self.offsets)) if self.offsets else weights
+        )
+
+    def multiply(self, x: Float[Array, "*T columns"], compute_dtype: str | None) -> Float[Array, "*T rows"]:
+        weights = self.to_array(x.dtype)
+        if self.scales and x.size == x.shape[-1]:
+            # XLA dequantizes within a sum, but would write the weights out for the matrix units.
+            return (weights * x.reshape(1, -1)).sum(axis=1).reshape(*x.shape[:-1], -1)
+        return einsum("rk,...k->...r", weights, x, compute_dtype=compute_dtype)
 
     def take(self, rows: Int[Array, " T"]) -> "Planes":
         """Give some of the rows."""

@@ -179,7 +179,9 @@ def recurrence(weights: Weights, state: State, tokens: Steps) -> Result:
 
 def by_chunks(over_chunk: Callable[[State, Steps], Result], state: State, tokens: Steps, size: int) -> Result:
     steps = len(tokens.x)
-    state, y = lax.scan(over_chunk, state, jax.tree.map(lambda each: in_chunks(each, min(steps, size)), tokens))
+    state, y = lax.scan(
+        over_chunk, state, jax.tree.map(lambda each: in_chunks(each, min(steps, size)), tokens)
+    )
     return state, lax.collapse(y, 0, 2)[:steps]
 
 

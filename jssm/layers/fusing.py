@@ -28,7 +28,9 @@ def with_fused_step(call: Call) -> Call:
     )
 
     @functools.wraps(call)
-    def wrapped(mixer: "Mamba2", state: RecurrentState, u: Stream, segments: Segments) -> tuple[RecurrentState, Stream]:
+    def wrapped(
+        mixer: "Mamba2", state: RecurrentState, u: Stream, segments: Segments
+    ) -> tuple[RecurrentState, Stream]:
         # Analysis has its own kind of SSM, which must see the operations apart.
         if len(u) == 1 and current_forms.value == "pallas" and type(mixer.ssm) is SSM:
             return run(kernel, mixer, state, (u, segments))

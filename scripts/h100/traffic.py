@@ -62,7 +62,9 @@ def launches(text: str) -> list[Launch]:
 def host_waits(text: str) -> int:
     """Count the conditionals and the loops of unknown length, for which the GPU waits on the host."""
     every = (each for body in _parse(text).values() for each in body.values())
-    return sum(each.opcode == "conditional" or (each.opcode == "while" and not _trip_count(each)) for each in every)
+    return sum(
+        each.opcode == "conditional" or (each.opcode == "while" and not _trip_count(each)) for each in every
+    )
 
 
 def _parse(text: str) -> dict[str, Computation]:

@@ -15,7 +15,11 @@ def on_hopper(name: str) -> Operation:
     """Refer to `module:function` in this folder, which is imported only for a chip and a JAX that it covers."""
 
     def operation(*args: object, **options: object) -> object:
-        chip = mesh_of(args).abstract_device or jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]
+        chip = (
+            mesh_of(args).abstract_device
+            or jax.sharding.get_abstract_mesh().abstract_device
+            or jax.devices()[0]
+        )
         if jax.__version_info__ < OLDEST_JAX or not HOPPER.match(chip.device_kind):
             raise UncoveredError
         return lazy(f"gpu.{name}")(*args, **options)

@@ -21,7 +21,18 @@ from jaxtyping import Array, Float
 
 from jssm.kernels import decays
 from jssm.kernels.gpu import hopper
-from jssm.kernels.gpu.hopper import PER_COLUMN, PER_ROW, TILE, Ref, Stream, Terms, floats, product, staged, transposed
+from jssm.kernels.gpu.hopper import (
+    PER_COLUMN,
+    PER_ROW,
+    TILE,
+    Ref,
+    Stream,
+    Terms,
+    floats,
+    product,
+    staged,
+    transposed,
+)
 from jssm.kernels.selective_scan import Result, State, Steps, Weights, document_rates
 from jssm.kernels.shapes import pad_to_multiple
 
@@ -77,7 +88,10 @@ class _Decays(NamedTuple):
 
     def between(self) -> Array:
         rows = [hopper.along_rows(each, SQUARE) for each in self._of_rows()]
-        columns = [hopper.along_columns(hopper.read(self.for_columns.at[part], PER_COLUMN), SQUARE) for part in range(2)]
+        columns = [
+            hopper.along_columns(hopper.read(self.for_columns.at[part], PER_COLUMN), SQUARE)
+            for part in range(2)
+        ]
         return jnp.where(_lag() >= 0, decays.decay(rows, columns), 0.0)
 
     def since_start(self) -> Array:
@@ -92,7 +106,9 @@ class _Decays(NamedTuple):
 
 def _lag() -> Array:
     """Give row - column, for each element of a square tile."""
-    row, column = (gpu.broadcasted_iota(jnp.int32, SQUARE, axis, layout=hopper.TENSOR_CORE) for axis in (0, 1))
+    row, column = (
+        gpu.broadcasted_iota(jnp.int32, SQUARE, axis, layout=hopper.TENSOR_CORE) for axis in (0, 1)
+    )
     return row - column + hopper.opaque_zero()
 
 
@@ -101,14 +117,18 @@ def _kernel_inputs(terms: int, operands: Operands) -> tuple[Any, ...]:
     return sums, *(hopper.terms(each, terms) for each in (operands.u, operands.b, operands.c))
 
 
-def _streams(operands: Operands, inputs: Sequence[Any], size: int, chunk_at: Callable[[Array], Array]) -> list[Any]:
+def _streams(
+    operands: Operands, inputs: Sequence[Any], size: int, chunk_at: Callable[[Array], Array]
+) -> list[Any]:
     """Say where this warpgroup finds its blocks of `_kernel_inputs`, and of any more that are shaped like u."""
     (heads, _, whole_size), head = operands.state.shape, lax.axis_index("heads")
     group = lax.div(head, jnp.int32(heads * whole_size // operands.b.shape[1]))
     part = group * (whole_size // size) + lax.axis_index("parts")
 
     def tiles(terms: Terms, width: int, column: Array) -> list[Stream]:
-        return [Stream(each, (CHUNK, width), lambda i: (chunk_at(i), column), is_swizzled=True) for each in terms]
+        return [
+            Stream(each, (CHUNK, width), lambda i: (chunk_at(i), column), is_swizzled=True) for each in terms
+        ]
 
     sums, u, b, c, *others = inputs
     return [
@@ -139,7 +159,10 @@ def _forward(terms: int, operands: Operands, *, keep_states: bool) -> tuple[Arra
                 gpu.wait_smem_to_gmem(0)
             return product((transposed(lasting), b), plus=decay.whole() * state)
 
-        streams, first = _streams(operands, inputs, size, lambda i: i), hopper.read(start.at[head, :, elements])
+        streams, first = (
+            _streams(operands, inputs, size, lambda i: i),
+            hopper.read(start.at[head, :, elements]),
+        )
         end[head, :, elements] = hopper.stream(advance, streams, steps=chunks, stages=2, carry=first)
 
     kept = [jax.ShapeDtypeStruct((heads, chunks, TILE, whole_size), jnp.bfloat16)] * (terms * keep_states)
@@ -155,7 +178,9 @@ def _forward(terms: int, operands: Operands, *, keep_states: bool) -> tuple[Arra
     return end, y.sum(axis=0), states
 
 
-def _backward(terms: int, residuals: tuple[Operands, list[Array]], cotangents: tuple[Array, Array]) -> tuple[Operands]:
+def _backward(
+    terms: int, residuals: tuple[Operands, list[Array]], cotangents: tuple[Array, Array]
+) -> tuple[Operands]:
     (operands, states), (end_bar, y_bar) = residuals, cotangents
     (heads, _, size), steps, chunks = operands.state.shape, len(y_bar), len(y_bar) // CHUNK
 
@@ -170,7 +195,9 @@ def _backward(terms: int, residuals: tuple[Operands, list[Array]], cotangents: t
             return _pull_back_chunk(blocks, state_bar, own, scratch)
 
         def kept_state(term: Ref) -> Stream:
-            return Stream(term, (None, None, TILE, TILE), lambda i: (head, chunks - 1 - i, 0, part), is_swizzled=True)
+            return Stream(
+                term, (None, None, TILE, TILE), lambda i: (head, chunks - 1 - i, 0, part), is_swizzled=True
+            )
 
         streams = [*_streams(operands, inputs, TILE, lambda i: chunks - 1 - i), list(map(kept_state, states))]
         last = hopper.read(end_bar.at[head, :, elements])
@@ -180,7 +207,15 @@ def _backward(terms: int, residuals: tuple[Operands, list[Array]], cotangents: t
     (bars,) = hopper.launch(
         kernel,
         (end_bar, (*_kernel_inputs(terms, operands), hopper.terms(y_bar, terms)), states),
-        (Operands(floats(*end_bar.shape), floats(parts, 4, heads, steps), floats(parts, *y_bar.shape), by_head, by_head),),
+        (
+            Operands(
+                floats(*end_bar.shape),
+                floats(parts, 4, heads, steps),
+                floats(parts, *y_bar.shape),
+                by_head,
+                by_head,
+            ),
+        ),
         scratch=[hopper.staging(terms, TILE)] * 3,
         name="chunked_scan_backward",
         heads=heads,
@@ -194,8 +229,14 @@ def _backward(terms: int, residuals: tuple[Operands, list[Array]], cotangents: t
     # A token's rate is a term of since_start from that token on, and of until_end before it.
     between, since_start, until_end, whole = bars.rates.sum(axis=0).reshape(4, heads, chunks, CHUNK)
     earlier = jnp.tril(jnp.repeat(until_end[:, :, None], CHUNK, axis=2), -1).sum(axis=3)
-    rates_bar = between + lax.cumsum(since_start, 2, reverse=True) + earlier + whole.sum(axis=2, keepdims=True)
-    return (Operands(bars.state, rates_bar.reshape(heads, -1), bars.u.sum(axis=0), by_group(bars.b), by_group(bars.c)),)
+    rates_bar = (
+        between + lax.cumsum(since_start, 2, reverse=True) + earlier + whole.sum(axis=2, keepdims=True)
+    )
+    return (
+        Operands(
+            bars.state, rates_bar.reshape(heads, -1), bars.u.sum(axis=0), by_group(bars.b), by_group(bars.c)
+        ),
+    )
 
 
 def _pull_back_chunk(blocks: Any, state_bar: Array, bars: Sequence[Ref], scratch: Sequence[Terms]) -> Array:

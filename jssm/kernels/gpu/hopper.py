@@ -49,7 +49,9 @@ def terms(x: jax.Array, count: int) -> list[jax.Array]:
 
 def summed(tiles: Terms) -> jax.Array:
     """Load the float32 tile that terms in shared memory stand for."""
-    return functools.reduce(jnp.add, (gpu.load(each, layout=TENSOR_CORE).astype(jnp.float32) for each in tiles))
+    return functools.reduce(
+        jnp.add, (gpu.load(each, layout=TENSOR_CORE).astype(jnp.float32) for each in tiles)
+    )
 
 
 def opaque_zero() -> jax.Array:
@@ -179,7 +181,10 @@ def launch(
         return jax.tree.map(jax.freeze, refs), *others
     if updated is not None:
         inputs, results = (*inputs, updated), (jax.tree.map(lambda x: floats(*x.shape), updated), *results)
-    (flat_inputs, input_tree), (flat_results, result_tree) = jax.tree.flatten(inputs), jax.tree.flatten(results)
+    (flat_inputs, input_tree), (flat_results, result_tree) = (
+        jax.tree.flatten(inputs),
+        jax.tree.flatten(results),
+    )
 
     def flat_kernel(*refs: Any) -> None:
         first, end = len(flat_inputs), len(flat_inputs) + len(flat_results)

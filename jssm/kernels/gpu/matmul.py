@@ -91,7 +91,10 @@ def _tiling(matrix: Matrix, tokens: int) -> Tiling:
     row_tile = 2 * TILE if token_tile > TILE and is_plain else TILE
     column_tile = math.gcd(columns, MOST_COLUMNS if token_tile <= TILE and is_plain else MOST_COLUMNS // 2)
     wanted = -(-MULTIPROCESSORS // (token_tiles * -(-rows // row_tile)))
-    divisors = [each for each in range(1, MOST_SPLITS + 1) if columns // column_tile % each == 0]
+    most = min(
+        max(columns // (16 * tokens), 1), MOST_SPLITS
+    )  # or the partial sums would outweigh the weights
+    divisors = [each for each in range(1, most + 1) if columns // column_tile % each == 0]
     return Tiling(row_tile, token_tile, column_tile, next((n for n in divisors if n >= wanted), divisors[-1]))
 
 
@@ -102,7 +105,8 @@ def _tiled_product(
     (planes,), (*stack, rows, columns) = matrix.planes, matrix.shape
     steps, row_tiles = columns // tiling.columns // tiling.splits, -(-rows // tiling.rows)
     scales, offsets = jax.tree.map(
-        lambda factor: pad_to_multiple(factor, 1, ALIGNMENT // factor.itemsize), (planes.scales, planes.offsets)
+        lambda factor: pad_to_multiple(factor, 1, ALIGNMENT // factor.itemsize),
+        (planes.scales, planes.offsets),
     )
 
     def kernel(codes: Ref, factors: Any, x: Terms, owners: Ref, y: Ref) -> None:
@@ -174,5 +178,10 @@ def _spread(factors: Sequence[Ref], shape: tuple[int, int]) -> Array:
         is_bits = stored.dtype == jnp.uint16
         return (lax.bitcast_convert_type(stored, jnp.float16) if is_bits else stored).astype(jnp.float32)
 
-    products = (math.prod((value(factor, i) for factor in factors[1:]), start=value(factors[0], i)) for i in range(groups))
-    return jnp.concatenate([hopper.along_rows(each, (shape[0], shape[1] // groups)) for each in products], axis=1)
+    products = (
+        math.prod((value(factor, i) for factor in factors[1:]), start=value(factors[0], i))
+        for i in range(groups)
+    )
+    return jnp.concatenate(
+        [hopper.along_rows(each, (shape[0], shape[1] // groups)) for each in products], axis=1
+    )

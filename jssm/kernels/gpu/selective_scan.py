@@ -1,7 +1,5 @@
 """The scan on a GPU: a kernel for the recurrence, and XLA for what is done to each token before and after."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas
@@ -48,16 +47,36 @@ def mamba2_step(
     in_place: bool,
 ) -> tuple[tuple[Histories, State], Float[Array, "1 H*P"]]:
     """Do as `conv_streams` on x, b and c, and then `scan`, would. The inputs are z, x, b, c and dt."""
-    ((taps, bias), ssm), ((x_history, *histories), state), ((*streams, dt), segments) = weights, states, inputs
+    ((taps, bias), ssm), ((x_history, *histories), state), ((*streams, dt), segments) = (
+        weights,
+        states,
+        inputs,
+    )
     (heads, width, size), groups = state.shape, histories[0].shape[1] // state.shape[2]
-    if width % TILE or size % TILE or not len(x_history) or segments.starts is not None or state.dtype != jnp.float32:
+    if (
+        width % TILE
+        or size % TILE
+        or not len(x_history)
+        or segments.starts is not None
+        or state.dtype != jnp.float32
+    ):
         raise UncoveredError
     delta = selective_scan.delta_of(ssm.dt_bias, dt)
     *streams, delta = (zero_padding(each, segments.length) for each in (*streams, delta))
     parts = [each.ravel().astype(jnp.float32) for each in (*streams, *histories, delta, segments.length)]
     edges = list(itertools.pairwise(itertools.accumulate(map(len, parts), initial=0)))
 
-    def kernel(packed: Ref, conv: Any, a: Ref, skip: Ref, old: Any, new: Any, new_histories: Any, y: Ref, convolved: Ref) -> None:
+    def kernel(
+        packed: Ref,
+        conv: Any,
+        a: Ref,
+        skip: Ref,
+        old: Any,
+        new: Any,
+        new_histories: Any,
+        y: Ref,
+        convolved: Ref,
+    ) -> None:
         token, tile = _Token(*(packed.at[first:end] for first, end in edges)), lax.axis_index("tiles")
         head, own = lax.div(tile, jnp.int32(width // TILE)), pallas.ds(tile * TILE, TILE)
         group, rank = (each(tile, jnp.int32(heads * width // groups // TILE)) for each in (lax.div, lax.rem))
@@ -71,7 +90,9 @@ def mamba2_step(
         for i, (stream, history) in enumerate([(token.b, token.b_history), (token.c, token.c_history)]):
             rows = (pallas.ds((j * groups + group) * size, size) for j in range(len(x_history)))
             window = [*(history.at[row] for row in rows), stream.at[pallas.ds(group * size, size)]]
-            convolved[i], kept = _convolve(conv, heads * width + (i * groups + group) * size, window, is_valid)
+            convolved[i], kept = _convolve(
+                conv, heads * width + (i * groups + group) * size, window, is_valid
+            )
 
             @pallas.when(rank == 0)
             def _(new_history: Ref = new_histories[i], kept: list[Array] = kept) -> None:
@@ -101,7 +122,10 @@ def mamba2_step(
 def _convolve(
     weights: tuple[Ref, Ref | None], first: Array, window: Sequence[Ref], is_valid: Array
 ) -> tuple[Array, list[Array]]:
-    """Give the result for the channels from `first` on, and their next history. The window ends with the token."""
+    """Give the result for the channels from `first` on, and their next history.
+
+    The window ends with the token.
+    """
     (taps, bias), own = weights, pallas.ds(first, window[0].shape[0])
     inputs = [hopper.read(each, PER_ROW) for each in window]
     terms = [x * hopper.read(taps.at[own, j], PER_ROW) for j, x in enumerate(inputs)]

@@ -78,8 +78,15 @@ class _Token(NamedTuple):
 
 def _streams(refs: Operands, chunk_at: Any, *like_x: Ref) -> list[Stream]:
     tile = lax.axis_index("tiles")
-    x, delta, *others = (Stream(each, (CHUNK, TILE), lambda i: (chunk_at(i), tile)) for each in (refs.x, refs.delta, *like_x))
-    return [x, delta, Stream(refs.shared, (CHUNK, *refs.shared.shape[1:]), lambda i: (chunk_at(i), 0, 0)), *others]
+    x, delta, *others = (
+        Stream(each, (CHUNK, TILE), lambda i: (chunk_at(i), tile)) for each in (refs.x, refs.delta, *like_x)
+    )
+    return [
+        x,
+        delta,
+        Stream(refs.shared, (CHUNK, *refs.shared.shape[1:]), lambda i: (chunk_at(i), 0, 0)),
+        *others,
+    ]
 
 
 def _forward(operands: Operands, *, keep_states: bool) -> tuple[Array, Array, list[Array]]:
@@ -98,11 +105,15 @@ def _forward(operands: Operands, *, keep_states: bool) -> tuple[Array, Array, li
                 token = _Token.at(t, a, blocks)
                 state = token.advance(state)
                 ys.append((state * token.c).sum(axis=1))
-            for t, each in enumerate(ys):  # a store is a barrier, which would keep the tokens from overlapping
+            for t, each in enumerate(
+                ys
+            ):  # a store is a barrier, which would keep the tokens from overlapping
                 y[chunk * CHUNK + t, own] = each
             return state
 
-        end[own] = hopper.stream(advance, _streams(refs, lambda i: i), steps=chunks, stages=STAGES, carry=start)
+        end[own] = hopper.stream(
+            advance, _streams(refs, lambda i: i), steps=chunks, stages=STAGES, carry=start
+        )
 
     kept = [floats(chunks, *operands.state.shape)] * keep_states
     results = floats(*operands.state.shape), floats(*operands.x.shape), kept
@@ -127,7 +138,10 @@ def _backward(residuals: tuple[Operands, Array], cotangents: tuple[Array, Array]
                 token, place = _Token.at(t, a, blocks), chunk * CHUNK + t
                 y_bar = hopper.along_rows(hopper.read(blocks[3].at[t], PER_ROW), a.shape)
                 state_bar += y_bar * token.c
-                u, u_bar = hopper.along_rows(token.delta * token.x, a.shape), (state_bar * token.b).sum(axis=1)
+                u, u_bar = (
+                    hopper.along_rows(token.delta * token.x, a.shape),
+                    (state_bar * token.b).sum(axis=1),
+                )
                 b_and_c_bar = jnp.concatenate([state_bar * u, before[t + 1] * y_bar], axis=1)
                 bars.shared[tile, place] = b_and_c_bar.sum(axis=0)
                 state_bar *= token.decay
@@ -139,12 +153,18 @@ def _backward(residuals: tuple[Operands, Array], cotangents: tuple[Array, Array]
 
         streams, last = _streams(refs, lambda i: chunks - 1 - i, y_bar), hopper.read(end_bar.at[own])
         zeros = hopper.zeros(a.shape)
-        bars.a[own], bars.state[own] = hopper.stream(retreat, streams, steps=chunks, stages=STAGES, carry=(zeros, last))
+        bars.a[own], bars.state[own] = hopper.stream(
+            retreat, streams, steps=chunks, stages=STAGES, carry=(zeros, last)
+        )
 
     by_tile = floats(tiles, len(operands.x), 2 * size)
     results = (jax.tree.map(lambda x: floats(*x.shape), operands)._replace(shared=by_tile),)
-    (bars,) = hopper.launch(kernel, (operands, states, *cotangents), results, name="stepwise_scan_backward", tiles=tiles)
-    return (bars._replace(shared=jnp.pad(bars.shared.sum(axis=0).reshape(-1, 2, size), ((0, 0), (0, 1), (0, 0)))),)
+    (bars,) = hopper.launch(
+        kernel, (operands, states, *cotangents), results, name="stepwise_scan_backward", tiles=tiles
+    )
+    return (
+        bars._replace(shared=jnp.pad(bars.shared.sum(axis=0).reshape(-1, 2, size), ((0, 0), (0, 1), (0, 0)))),
+    )
 
 
 _scan.defvjp(_scan_keeping_states, _backward)

@@ -42,7 +42,13 @@ def matmul(
 
 
 def routed_matmul(
-    matrix: Matrix, state: None, inputs: tuple[jax.Array, jax.Array], *, distinct: bool, in_place: bool, exact: bool = False
+    matrix: Matrix,
+    state: None,
+    inputs: tuple[jax.Array, jax.Array],
+    *,
+    distinct: bool,
+    in_place: bool,
+    exact: bool = False,
 ) -> tuple[None, jax.Array]:
     (x, experts), stack = inputs, matrix.shape[0]
     schedule = functools.partial(routing.by_expert, experts.ravel(), stack)

@@ -1,0 +1,105 @@
+"""Print what jssm's programs launch and move on an H100, by compiling for one. It needs no GPU, and times nothing.
+
+    pip install jax-cuda13-plugin nvidia-cuda-nvcc absl-py
+    python scripts/accelerator_table.py
+    python scripts/accelerator_table.py nemotron-h-4b --type Q4_K_M
+
+Decode's bytes are over what it needs: the file's weights that a step uses, and one read and one write of the state.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import math
+from typing import NamedTuple
+
+import click
+import jax
+import numpy as np
+
+import jssm
+from jssm.architectures.synthetic import abstract_model
+from jssm.formats.configs import configs
+from jssm.formats.gguf.origin import origin_of
+from jssm.layers.experts import Router
+from jssm.pytree import nodes_of
+from jssm.states import bytes_of
+from scripts.h100 import device, traffic
+
+PROMPT = 1024
+
+
+class Case(NamedTuple):
+    shape: str
+    matrix_type: str
+    sequences: int | None  # that decode; None for one prefill
+
+
+CASES = [
+    *(Case("mamba2-2.7b", "BF16", sequences) for sequences in (1, 64)),
+    *(
+        Case(shape, matrix_type, sequences)
+        for shape in ("mamba2-2.7b", "plamo-2-1b")
+        for matrix_type in ("Q8_0", "Q4_0", "Q4_K_M")
+        for sequences in (1, 16, 64)
+    ),
+    Case("mamba2-2.7b", "BF16", None),
+    Case("mamba-2.8b", "BF16", None),
+    Case("granite-4.0-h-tiny", "Q8_0", None),
+]
+
+
+def weights_used(model: jssm.Model, sequences: int) -> float:
+    """Count the file's bytes that a step reads. Tokens choose their experts evenly."""
+    routers = nodes_of(model, Router)
+    share = 1 - (1 - routers[0].used / routers[0].num_experts) ** sequences if routers else 1
+    tensors = {each.name: each.tensor for each in origin_of(model).placeholders}
+    unread = "token_embd.weight" if model.head else None
+    return sum(
+        each.nbytes * (share if "_exps." in name else 1) for name, each in tensors.items() if name != unread
+    )
+
+
+def measure(case: Case, forms: str, precision: str) -> str:
+    model = abstract_model(configs()[case.shape], case.matrix_type, device.mesh(), precision)
+    batch = None if case.sequences == 1 else case.sequences
+    state = jssm.init_state(model, batch)
+    if case.sequences is None:
+        function, tokens = jssm.prefill, np.zeros(PROMPT, np.int32)
+    else:
+        function, tokens = (
+            jax.vmap(jssm.step, (None, 0, 0)) if batch else jssm.step,
+            np.zeros(batch or (), np.int32),
+        )
+    with jssm.kernels.forms(forms):
+        launches = traffic.launches(device.compiled_text(function, model, state, tokens, donated=(1,)))
+    moved = math.fsum(each.bytes for each in launches)
+    if case.sequences is None:
+        return f"{moved / 1e9:.1f} GB, {len(launches):,}"
+    return f"{moved / (weights_used(model, case.sequences) + 2 * bytes_of(state)):.2f}x, {len(launches):,}"
+
+
+@click.command(help=__doc__)
+@click.argument("shapes", nargs=-1, type=click.Choice(list(configs())))
+@click.option(
+    "--type", "matrix_type", default="Q4_K_M", show_default=True, help="Of the SHAPES that are named."
+)
+@click.option(
+    "--precision", type=click.Choice(["bfloat16", "float32"]), default="bfloat16", show_default=True
+)
+def main(shapes: tuple[str, ...], matrix_type: str, precision: str) -> None:
+    print("| Program | XLA alone: bytes, launches | With Pallas |\n|---|---|---|")
+    for case in [
+        Case(shape, matrix_type, sequences) for shape in shapes for sequences in (1, 16, None)
+    ] or CASES:
+        work = f"decode of {case.sequences}" if case.sequences else f"prefill of {PROMPT:,}"
+        cells = (measure(case, forms, precision) for forms in ("tuned", "pallas"))
+        print(f"| {case.shape} {case.matrix_type}, {work} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
