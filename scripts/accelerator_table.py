@@ -1,10 +1,11 @@
-"""Print what jssm's programs launch and move on an H100, by compiling for one. It needs no GPU, and times nothing.
+"""Print what jssm's programs launch and move on an H100. It only compiles, so it needs no GPU.
 
-    pip install jax-cuda13-plugin nvidia-cuda-nvcc absl-py
+    pip install -e ".[h100]"
     python scripts/accelerator_table.py
     python scripts/accelerator_table.py nemotron-h-4b --type Q4_K_M
 
-Decode's bytes are over what it needs: the file's weights that a step uses, and one read and one write of the state.
+Decode's bytes are over what it needs: the file's weights that a step uses, and one read and one write of the
+state.
 """
 
 import os
@@ -15,6 +16,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import click
@@ -68,6 +70,7 @@ def measure(case: Case, forms: str, precision: str) -> str:
     model = abstract_model(configs()[case.shape], case.matrix_type, device.mesh(), precision)
     batch = None if case.sequences == 1 else case.sequences
     state = jssm.init_state(model, batch)
+    function: Callable[..., object]
     if case.sequences is None:
         function, tokens = jssm.prefill, np.zeros(PROMPT, np.int32)
     else:

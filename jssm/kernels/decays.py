@@ -1,8 +1,8 @@
 """The decay between any two tokens of a chunk, from sums that are taken once for each token.
 
-The decay from token j to token i is exp(sum of rates j+1..i). A difference of running sums in floats would lose
-small rates after a large one, and would let one document's rounding reach the next. So each rate is cut into two
-fixed-point numbers, whose running sums are exact in float32.
+The decay from token j to token i is exp(sum of rates j+1..i). A difference of running sums in floats would
+lose small rates after a large one, and would let one document's rounding reach the next. So each rate is cut
+into two fixed-point numbers, whose running sums are exact in float32.
 """
 
 from collections.abc import Sequence

@@ -68,7 +68,7 @@ def holds(count: int, experts: Int[Array, "*A"]) -> Bool[Array, "*A"]:
 
 
 def in_groups(tree: T, count: int) -> T:
-    """Cut the first axis of every array, and the rows of all planes, into `count` groups on a new first axis."""
+    """Cut the first axis of every array, and the rows of all planes, into a new first axis of `count`."""
 
     def cut(node: Planes | Array) -> Planes | Array:
         if not isinstance(node, Planes):

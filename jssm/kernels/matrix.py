@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int, UInt8
 
 from jssm.kernels import layouts
 from jssm.kernels.dispatch import run
+from jssm.kernels.float16 import widen
 from jssm.kernels.gpu import on_hopper
 from jssm.kernels.grouping import OverRounds, grouped_product, in_groups
 from jssm.kernels.kernel import Implementation, Kernel, lazy
@@ -80,7 +81,7 @@ class Matrix:
                 return self.to_array(dtype)[rows]
             return self.planes[0].take(rows).to_array(dtype)
         if self.layout is None:
-            return run(_FLOAT_ROWS, self.panels, None, rows)[1].astype(dtype)
+            return widen(run(_FLOAT_ROWS, self.panels, None, rows)[1], dtype)
         layout, (panel, row) = LAYOUTS[self.layout], jnp.divmod(rows, PANEL)
         blocks = self.panels[panel[:, None], :, jnp.asarray(_byte_order(layout))[row]]
         return _dequantize(layout, blocks, dtype).swapaxes(1, 2).reshape(len(rows), self.shape[1])
@@ -108,7 +109,7 @@ class Matrix:
 
 def _float_panels(matrix: Matrix, dtype: DTypeLike) -> Float[Array, "panels columns PANEL"]:
     if matrix.layout is None:
-        return matrix.panels.astype(dtype)
+        return widen(matrix.panels, dtype)
     layout = LAYOUTS[matrix.layout]
     blocks = matrix.panels[:, :, _byte_order(layout).T].reshape(-1, layout.size, PANEL)
     return _dequantize(layout, blocks, dtype).reshape(len(matrix.panels), matrix.shape[-1], PANEL)
@@ -140,7 +141,8 @@ def _dequantize(
         raw = [
             blocks[:, number.byte + i].astype(f"uint{8 * number.size}") << 8 * i for i in range(number.size)
         ]
-        value = functools.reduce(jnp.bitwise_or, raw).view(f"float{8 * number.size}").astype(dtype)[:, None]
+        bits = functools.reduce(jnp.bitwise_or, raw)
+        value = widen(bits.view(jnp.float32) if number.size == 4 else bits, dtype)[:, None]
         value = -value if number.negated else value
         return jnp.repeat(value * integers(factors), layout.group, axis=1) if factors else value
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int, UInt16
+from jaxtyping import Array, Float, Int
 
+from jssm.kernels.float16 import widen
 from jssm.kernels.partitioning import MODEL, devices_along, mesh_of
 from jssm.kernels.shapes import einsum
 from jssm.pytree import pytree, static
@@ -21,7 +22,7 @@ class Planes:
 
     The codes are (rows, columns). A factor is (n, rows), and each of its numbers serves columns / n weights:
     n is small, and as the last axis it would be padded to a TPU's 128 lanes. A factor of uint16 holds the
-    bits of float16s, whose subnormals a TPU would flush to zero.
+    bits of float16s, so that no copy or gather on a TPU can flush their subnormals.
     """
 
     codes: Array  # integers of 4 or 8 bits, or the floats themselves
@@ -31,14 +32,11 @@ class Planes:
 
     def to_array(self, dtype: DTypeLike = jnp.float32) -> Float[Array, "rows columns"]:
         def spread(factor: Array) -> Array:
-            # On a GPU, XLA fuses a gather into the matmul, where a transpose would be a launch of its own.
-            gathered = lambda x: x[:, jnp.arange(x.shape[1], dtype=jnp.int32)]  # noqa: E731
             if self.shards == 1:
-                factor = lax.platform_dependent(factor, cuda=gathered, default=lambda x: x)
-            values = factor_values(factor.T).astype(dtype)
-            return jnp.repeat(values, self.codes.shape[1] // len(factor), axis=1)
+                factor = lax.platform_dependent(factor, cuda=_gathered, default=lambda same: same)
+            return jnp.repeat(widen(factor.T, dtype), self.codes.shape[1] // len(factor), axis=1)
 
-        weights = functools.reduce(operator.mul, (*map(spread, self.scales), self.codes.astype(dtype)))
+        weights = functools.reduce(operator.mul, (*map(spread, self.scales), widen(self.codes, dtype)))
         return (
             weights + functools.reduce(operator.mul, map(spread, self.offsets)) if self.offsets else weights
         )
@@ -47,7 +45,8 @@ class Planes:
         weights = self.to_array(x.dtype)
         if self.scales and x.size == x.shape[-1]:
             # XLA dequantizes within a sum, but would write the weights out for the matrix units.
-            return (weights * x.reshape(1, -1)).sum(axis=1).reshape(*x.shape[:-1], -1)
+            y = (weights * x.reshape(1, -1)).sum(axis=1).reshape(*x.shape[:-1], -1)
+            return lax.optimization_barrier(y)  # or each part of a fused projection is a launch
         return einsum("rk,...k->...r", weights, x, compute_dtype=compute_dtype)
 
     def take(self, rows: Int[Array, " T"]) -> "Planes":
@@ -65,19 +64,6 @@ class Planes:
         return jax.lax.with_sharding_constraint(y, NamedSharding(mesh, spec))
 
 
-def factor_values(factor: Array) -> Array:
-    """Give the numbers that a scale or an offset stands for, as float32."""
-    if factor.dtype != jnp.uint16:
-        return factor.astype(jnp.float32)
-    return lax.platform_dependent(
-        factor, tpu=float16_from_bits, default=lambda bits: bits.view(jnp.float16).astype(jnp.float32)
-    )
-
-
-def float16_from_bits(bits: UInt16[Array, "..."]) -> Float[Array, "..."]:
-    """Widen float16s to float32 exactly, without any subnormal float on the way."""
-    magnitude = bits.astype(jnp.int32) & 0x7FFF
-    exponent_shift = jnp.where(magnitude < 0x7C00, jnp.int32(127 - 15), jnp.int32(255 - 31))
-    normal = ((magnitude << 13) + (exponent_shift << 23)).view(jnp.float32)
-    value = jnp.where(magnitude < 0x400, magnitude.astype(jnp.float32) * 2.0**-24, normal)
-    return jnp.where(bits > 0x7FFF, -value, value)
+def _gathered(factor: Array) -> Array:
+    """Give the same numbers. On a GPU, XLA fuses the transpose of a gather, and launches any other apart."""
+    return factor[:, jnp.arange(factor.shape[1], dtype=jnp.int32)]

@@ -59,8 +59,8 @@ def where_tokens(kept: Bool[Array, " T"], array: Array, other: ArrayLike = 0) ->
 def einsum(subscripts: str, *arrays: Array, compute_dtype: str | None = None) -> Array:
     """Multiply exactly, which accelerators do not by default, or after rounding to `compute_dtype`.
 
-    Exact float32 is six passes of a TPU's matrix unit, and no work for a GPU's. `THREE_PASSES` splits each factor
-    into two bfloat16s, for an error of about 1e-5; a CPU multiplies exactly instead.
+    Exact float32 is six passes of a TPU's matrix unit, and no work for a GPU's. `THREE_PASSES` splits each
+    factor into two bfloat16s, for an error of about 1e-5; a CPU multiplies exactly instead.
     """
     dtype = arrays[-1].dtype
     if compute_dtype is None or dtype == jnp.float64:

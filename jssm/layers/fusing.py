@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from jssm.kernels import selective_scan
 from jssm.kernels.choice import current_forms
 from jssm.kernels.dispatch import run
 from jssm.kernels.gpu import on_hopper
@@ -43,7 +42,12 @@ def _step_on_gpu(
     mixer: "Mamba2", state: RecurrentState, inputs: tuple[Stream, Segments], *, in_place: bool
 ) -> tuple[RecurrentState, Stream]:
     (u, segments), conv, ssm = inputs, mixer.conv, mixer.ssm
-    weights = (conv.taps, conv.bias), selective_scan.Weights(ssm.a, ssm.dt_bias, ssm.skip)
-    step = on_hopper("step:mamba2_step")
-    states, y = step(weights, (state.conv, state.scan), (mixer.in_proj(u), segments), in_place=in_place)
+    states, y = on_hopper("step:mamba2_step")(
+        (conv.taps, conv.bias),
+        (ssm.a, ssm.dt_bias, ssm.skip),
+        (state.conv, state.scan),
+        mixer.in_proj(u),
+        segments,
+        in_place=in_place,
+    )
     return state.updated(*states), mixer.output(y)

@@ -1,4 +1,4 @@
-"""An H100 SXM that programs can be compiled for. It needs `pip install jax-cuda13-plugin nvidia-cuda-nvcc`."""
+"""An H100 SXM that programs can be compiled for. It needs jssm's `h100` extra."""
 
 import functools
 from collections.abc import Callable

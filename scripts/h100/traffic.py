@@ -15,7 +15,8 @@ _NO_LAUNCH = frozenset(
     "fusion-done async-done copy-done".split()
 )
 _INSTRUCTION = re.compile(
-    r"\s*(?:ROOT )?%(?P<name>\S+) = (?P<shape>\(.*?\)|\S+) (?P<opcode>[a-z\-]+)\((?P<operands>.*?)\)(?:, (?P<rest>.*))?"
+    r"\s*(?:ROOT )?%(?P<name>\S+) = (?P<shape>\(.*?\)|\S+) "
+    r"(?P<opcode>[a-z\-]+)\((?P<operands>.*?)\)(?:, (?P<rest>.*))?"
 )
 
 

@@ -12,7 +12,7 @@ HOPPER = re.compile(r"NVIDIA G?H\d+")  # H100, H200, H800, H20, GH200
 
 
 def on_hopper(name: str) -> Operation:
-    """Refer to `module:function` in this folder, which is imported only for a chip and a JAX that it covers."""
+    """Refer to `module:function` here, which is imported only for a chip and a JAX that it covers."""
 
     def operation(*args: object, **options: object) -> object:
         chip = (

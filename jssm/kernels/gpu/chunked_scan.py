@@ -120,7 +120,7 @@ def _kernel_inputs(terms: int, operands: Operands) -> tuple[Any, ...]:
 def _streams(
     operands: Operands, inputs: Sequence[Any], size: int, chunk_at: Callable[[Array], Array]
 ) -> list[Any]:
-    """Say where this warpgroup finds its blocks of `_kernel_inputs`, and of any more that are shaped like u."""
+    """Say where this warpgroup finds its blocks of `_kernel_inputs`, and of any more shaped like u."""
     (heads, _, whole_size), head = operands.state.shape, lax.axis_index("heads")
     group = lax.div(head, jnp.int32(heads * whole_size // operands.b.shape[1]))
     part = group * (whole_size // size) + lax.axis_index("parts")
@@ -172,8 +172,7 @@ def _forward(terms: int, operands: Operands, *, keep_states: bool) -> tuple[Arra
         (floats(*operands.state.shape), floats(whole_size // size, *operands.u.shape), kept),
         scratch=[hopper.staging(terms, columns) for columns in (size, TILE)],
         name="chunked_scan",
-        heads=heads,
-        parts=whole_size // size,
+        grid={"heads": heads, "parts": whole_size // size},
     )
     return end, y.sum(axis=0), states
 
@@ -218,8 +217,7 @@ def _backward(
         ),
         scratch=[hopper.staging(terms, TILE)] * 3,
         name="chunked_scan_backward",
-        heads=heads,
-        parts=parts,
+        grid={"heads": heads, "parts": parts},
     )
 
     def by_group(each: Array) -> Array:
@@ -249,8 +247,8 @@ def _pull_back_chunk(blocks: Any, state_bar: Array, bars: Sequence[Ref], scratch
 
     between, mixing_bar = decay.between(), product((y_bar, transposed(u)))
     scores_bar = staged(scratch[0], between * mixing_bar)
-    mixing = between * product((c, transposed(b)))
-    mixing, paths = staged(scratch[1], mixing), staged(scratch[2], mixing * mixing_bar)
+    mixed = between * product((c, transposed(b)))
+    mixing, paths = staged(scratch[1], mixed), staged(scratch[2], mixed * mixing_bar)
     # Token t's rate is on the path from j to i if j < t <= i. Summed so, nothing has to cancel.
     from_t_on = [jnp.where(_lag() <= 0, 1.0, 0.0).astype(jnp.bfloat16)]
     log_bars[0] = jnp.where(_lag() > 0, product((from_t_on, paths)), 0.0).sum(axis=1)
@@ -262,9 +260,9 @@ def _pull_back_chunk(blocks: Any, state_bar: Array, bars: Sequence[Ref], scratch
     lasting = hopper.terms(decay.until_end() * hopper.summed(u), len(u))
     b_bar[...] = product((transposed(scores_bar), c), (lasting, after_bar))
 
-    read_bar = decay.since_start() * hopper.summed(y_bar)
-    log_bars[1] = (read_bar * product((c, transposed(before)))).sum(axis=1)
-    read_bar = staged(scratch[2], read_bar)
+    faded = decay.since_start() * hopper.summed(y_bar)
+    log_bars[1] = (faded * product((c, transposed(before)))).sum(axis=1)
+    read_bar = staged(scratch[2], faded)
     c_bar[...] = product((scores_bar, b), (read_bar, before))
     return product((transposed(read_bar), c), plus=decay.whole() * state_bar)
 

@@ -6,7 +6,7 @@ A kernel's thread is a warpgroup. It keeps a (64, n) tile in registers, in the t
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jax.typing import DTypeLike
 
 from jssm.kernels.partitioning import UncoveredError
 from jssm.kernels.shapes import THREE_PASSES
+
+T = TypeVar("T")
 
 Ref = Any
 """A reference to global or shared memory, or a view of one."""
@@ -128,7 +130,7 @@ class Stream(NamedTuple):
 
     source: Ref
     block: tuple[int | None, ...]  # None drops an axis
-    index: Callable[[jax.Array], tuple[Any, ...]]  # from the step to the block's index
+    place: Callable[[jax.Array], tuple[Any, ...]]  # from the step to the block's index
     is_swizzled: bool = False
 
 
@@ -140,13 +142,13 @@ def stream(step: Callable[..., Any], streams: Any, *, steps: Any, stages: int, c
     flat, tree = jax.tree.flatten(streams, lambda node: isinstance(node, Stream))
 
     def body(index: tuple[jax.Array], *given: Any) -> Any:
-        carry = step(index[0], tree.unflatten(given[:-1]), given[-1])
+        carry = step(index[0], jax.tree.unflatten(tree, given[:-1]), given[-1])
         gpu.commit_smem()  # our reads come before the copies that overwrite these blocks
         return carry
 
     def spec(each: Stream) -> gpu.BlockSpec:
         transforms = swizzled(each.block[-1] or 1, each.source.dtype) if each.is_swizzled else ()
-        return gpu.BlockSpec(each.block, each.index, transforms=transforms)
+        return gpu.BlockSpec(each.block, each.place, transforms=transforms)
 
     loop = gpu.emit_pipeline(
         body, grid=(steps,), in_specs=list(map(spec, flat)), max_concurrent_steps=stages, init_carry=carry
@@ -159,6 +161,10 @@ def floats(*shape: int) -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def as_floats(tree: T) -> T:
+    return jax.tree.map(lambda x: x.astype(jnp.float32), tree)
+
+
 def launch(
     kernel: Callable[..., None],
     inputs: tuple[Any, ...],
@@ -168,27 +174,24 @@ def launch(
     in_place: bool = False,
     scratch: Sequence[Any] = (),
     name: str,
-    **grid: int,
+    grid: dict[str, int],
 ) -> Any:
-    """Call `kernel(*inputs, *results, *scratch)`, with a reference for each array, over the grid's named axes.
+    """Call `kernel(*inputs, *results, *scratch)`, with a reference for each array, over a named grid.
 
     A tree of `updated` arrays is the last input and also the first result, in the same memory if `in_place`.
     """
     if updated is not None and in_place:
         refs, count = jax.tree.map(jax.new_ref, updated), len(inputs) + 1
         twice = lambda *args: kernel(*args[:count], *args[count - 1 :])  # noqa: E731
-        others = launch(twice, (*inputs, refs), results, scratch=scratch, name=name, **grid)
+        others = launch(twice, (*inputs, refs), results, scratch=scratch, name=name, grid=grid)
         return jax.tree.map(jax.freeze, refs), *others
     if updated is not None:
         inputs, results = (*inputs, updated), (jax.tree.map(lambda x: floats(*x.shape), updated), *results)
-    (flat_inputs, input_tree), (flat_results, result_tree) = (
-        jax.tree.flatten(inputs),
-        jax.tree.flatten(results),
-    )
+    flat_inputs, flat_results = jax.tree.leaves(inputs), jax.tree.leaves(results)
 
     def flat_kernel(*refs: Any) -> None:
-        first, end = len(flat_inputs), len(flat_inputs) + len(flat_results)
-        kernel(*input_tree.unflatten(refs[:first]), *result_tree.unflatten(refs[first:end]), *refs[end:])
+        count = len(flat_inputs) + len(flat_results)
+        kernel(*jax.tree.unflatten(jax.tree.structure((*inputs, *results)), refs[:count]), *refs[count:])
 
     call = gpu.kernel(
         flat_kernel,
@@ -198,4 +201,4 @@ def launch(
         grid_names=tuple(grid),
         kernel_name=name,
     )
-    return result_tree.unflatten(call(*flat_inputs))
+    return jax.tree.unflatten(jax.tree.structure(results), call(*flat_inputs))

@@ -151,9 +151,7 @@ def _tiled_product(
         (planes.codes, (scales, offsets), hopper.terms(x, hopper.term_count(matrix.compute_dtype)), owners),
         (hopper.floats(tiling.splits, len(x), row_tiles * tiling.rows),),
         name="packed_matmul",
-        rows=row_tiles,
-        tokens=len(owners),
-        splits=tiling.splits,
+        grid={"rows": row_tiles, "tokens": len(owners), "splits": tiling.splits},
     )
     return functools.reduce(operator.add, partial_sums)[:, :rows]
 

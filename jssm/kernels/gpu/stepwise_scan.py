@@ -1,7 +1,7 @@
 """Mamba-1's scan, a token at a time, and its backward pass.
 
-A warpgroup takes 64 channels through all tokens, with their (64, N) state in registers. The backward pass starts
-each chunk from a kept state, and holds the states of the chunk's tokens in registers too.
+A warpgroup takes 64 channels through all tokens, with their (64, N) state in registers. The backward pass
+starts each chunk from a kept state, and holds the states of the chunk's tokens in registers too.
 """
 
 from collections.abc import Sequence
@@ -39,12 +39,10 @@ def recurrence(weights: Weights, state: State, tokens: Steps) -> Result:
         raise UncoveredError
     resets = jnp.zeros_like(b) if starts is None else where_tokens(starts, jnp.ones_like(b))
     # Padding has delta = 0, which leaves the state alone.
-    operands = Operands(
-        *(pad_to_multiple(each, 0, TILE) for each in (weights.a, state[:, 0])),
-        *(pad_to_multiple(pad_to_multiple(each, 0, CHUNK), 1, TILE) for each in (x[:, :, 0], delta)),
-        pad_to_multiple(jnp.concatenate([b, c, resets], axis=1), 0, CHUNK),
-    )
-    end, y = _scan(operands)
+    a, start = (pad_to_multiple(each, 0, TILE) for each in (weights.a, state[:, 0]))
+    xs, deltas = (pad_to_multiple(pad_to_multiple(each, 0, CHUNK), 1, TILE) for each in (x[:, :, 0], delta))
+    shared = pad_to_multiple(jnp.concatenate([b, c, resets], axis=1), 0, CHUNK)
+    end, y = _scan(Operands(a, start, xs, deltas, shared))
     return end[:channels, None], y[: len(x), :channels, None]
 
 
@@ -117,7 +115,9 @@ def _forward(operands: Operands, *, keep_states: bool) -> tuple[Array, Array, li
 
     kept = [floats(chunks, *operands.state.shape)] * keep_states
     results = floats(*operands.state.shape), floats(*operands.x.shape), kept
-    return hopper.launch(kernel, (operands,), results, name="stepwise_scan", tiles=len(operands.a) // TILE)
+    return hopper.launch(
+        kernel, (operands,), results, name="stepwise_scan", grid={"tiles": len(operands.a) // TILE}
+    )
 
 
 def _backward(residuals: tuple[Operands, Array], cotangents: tuple[Array, Array]) -> tuple[Operands]:
@@ -160,7 +160,7 @@ def _backward(residuals: tuple[Operands, Array], cotangents: tuple[Array, Array]
     by_tile = floats(tiles, len(operands.x), 2 * size)
     results = (jax.tree.map(lambda x: floats(*x.shape), operands)._replace(shared=by_tile),)
     (bars,) = hopper.launch(
-        kernel, (operands, states, *cotangents), results, name="stepwise_scan_backward", tiles=tiles
+        kernel, (operands, states, *cotangents), results, name="stepwise_scan_backward", grid={"tiles": tiles}
     )
     return (
         bars._replace(shared=jnp.pad(bars.shared.sum(axis=0).reshape(-1, 2, size), ((0, 0), (0, 1), (0, 0)))),

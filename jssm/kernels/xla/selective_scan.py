@@ -29,7 +29,7 @@ def _recur(weights: Weights, state: State, tokens: Steps) -> Result:
 
 
 def _advance_chunks(weights: Weights, state: State, tokens: Steps) -> Result:
-    """Find what each chunk writes to an empty state, from that the state before each, and then run them all."""
+    """Find what each chunk writes to an empty state, then the state before each, and then run them all."""
     steps, a = len(tokens.x), weights.a
     if a.ndim == 1:
         size, advance = MATRIX_CHUNK, functools.partial(reference.advance_chunk, weights, decays=_decays)
@@ -53,12 +53,13 @@ def _advance_chunks(weights: Weights, state: State, tokens: Steps) -> Result:
 
 
 def _decays(rates: Float[Array, "*H T"]) -> tuple[Float[Array, "*H T T"], Float[Array, "*H T"]]:
-    sums = jnp.moveaxis(decays.running_sums(rates), -2, 0)
-    return jnp.tril(decays.decay(sums[..., :, None], sums[..., None, :])), jnp.exp(sums[0] + sums[1])
+    coarse, fine = sums = jnp.unstack(decays.running_sums(rates), axis=-2)
+    rows, columns = [each[..., :, None] for each in sums], [each[..., None, :] for each in sums]
+    return jnp.tril(decays.decay(rows, columns)), jnp.exp(coarse + fine)
 
 
 def _written_by_elements(a: Float[Array, "H N"], chunk: Steps) -> State:
-    """A decay for each element has no matrix form, but a chunk's last state is still one sum over its tokens."""
+    """A decay for each element has no matrix form, but a chunk's last state is one sum over its tokens."""
     x, delta, b, _, _, starts = chunk
 
     def over_later_tokens(values: Array) -> Array:
