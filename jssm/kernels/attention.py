@@ -68,17 +68,19 @@ def attend(
     length: ArrayLike | None = None,
     *,
     scale: float,
+    operands: str | None = None,
     starts: ArrayLike | None = None,
 ) -> tuple[Cache, Float[Array, "T H D"]]:
     """y = softmax(scale q.k) v for inputs q, k, v. Query head h reads key head h // (H / G).
 
     Tokens from `length` on leave the cache alone and give zeros. Tokens past its capacity give NaN.
     Where the booleans `starts` (T,) are true, the token meets an empty cache.
+    `operands="bfloat16"` lets both matmuls round their factors, but never the cache or the softmax.
     """
     q, k, v = inputs
     segments = Segments.of(len(q), length, starts)
-    operands = Inputs(q * scale, k, v, cache.position, segments)
-    (keys, values), y = run(_ATTENTION, None, (cache.keys, cache.values), operands)
+    scaled = Inputs(q * scale, k, v, cache.position, segments)
+    (keys, values), y = run(_ATTENTION, None, (cache.keys, cache.values), scaled, compute_dtype=operands)
     if cache.capacity is not None:
         overflows = segments.positions(cache.position, len(q)) >= cache.capacity
         y = where_tokens(~zero_padding(overflows, segments.length), y, jnp.nan)
@@ -90,6 +92,8 @@ def sliding_attention(
     state: State,
     inputs: Inputs,
     over_blocks: Callable[[Absorb, Softmax, Array, int], Softmax] | None = None,
+    *,
+    compute_dtype: str | None,
 ) -> Result:
     (keys, values), (q, k, v, position, segments) = state, inputs
     groups, slots, width = require_axes("the cached keys", keys, "GSD")
@@ -107,15 +111,15 @@ def sliding_attention(
     visible = _within(step[:, None] - step[None], slots)
 
     def with_cache(softmax: Softmax, q: Array) -> Softmax:
-        absorb = functools.partial(_block_of, (keys, values, position), q)
+        absorb = functools.partial(_block_of, (keys, values, position), q, compute_dtype)
         return (over_blocks or _skipping_unfilled)(absorb, softmax, jnp.minimum(position, slots), slots)
 
     if segments.starts is None:
-        _, total, y = with_cache(_among_new(q, k, v, visible), q)
+        _, total, y = with_cache(_among_new(q, k, v, visible, compute_dtype), q)
         y /= total[..., None]
     else:
         firsts, (finite, reached) = segments.firsts(), quarantine(segments, (q, k, v))
-        own = _among_new(*finite, visible & (firsts[:, None] == firsts[None]))
+        own = _among_new(*finite, visible & (firsts[:, None] == firsts[None]), compute_dtype)
         # Only the first document meets the cache, whatever that holds.
         if_first = functools.partial(where_tokens, firsts == CONTINUED)
         merged = with_cache(jax.tree.map(lambda x: if_first(finite_cotangent(x)), own), if_first(finite[0]))
@@ -126,9 +130,11 @@ def sliding_attention(
     )
 
 
-def _among_new(q: Array, k: Array, v: Array, visible: Bool[Array, "T T"]) -> Softmax:
+def _among_new(
+    q: Array, k: Array, v: Array, visible: Bool[Array, "T T"], compute_dtype: str | None
+) -> Softmax:
     nothing = jnp.full_like(q[..., 0], -1e30), jnp.zeros_like(q[..., 0]), jnp.zeros_like(q)
-    return _absorb(nothing, q, k.swapaxes(0, 1), v.swapaxes(0, 1), visible)
+    return _absorb(nothing, q, k.swapaxes(0, 1), v.swapaxes(0, 1), visible, compute_dtype)
 
 
 def _written(state: State, k: Array, v: Array, position: Array, segments: Segments) -> State:
@@ -149,18 +155,30 @@ def _within(age: Array, window: int) -> Array:
     return (age >= 0) & (age <= window)
 
 
-def _absorb(softmax: Softmax, q: Array, keys: Array, values: Array, visible: Bool[Array, "T S"]) -> Softmax:
+def _absorb(
+    softmax: Softmax,
+    q: Array,
+    keys: Array,
+    values: Array,
+    visible: Bool[Array, "T S"],
+    compute_dtype: str | None,
+) -> Softmax:
     old_top, total, y = softmax
-    scores = einsum("tghd,gsd->tghs", q, keys)
+    scores = einsum("tghd,gsd->tghs", q, keys, compute_dtype=compute_dtype)
     scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
     top = lax.stop_gradient(jnp.maximum(old_top, scores.max(axis=3, initial=-jnp.inf)))
     shares, fade = jnp.exp(scores - top[..., None]), jnp.exp(old_top - top)
-    added = einsum("tghs,gsd->tghd", shares, values)
+    added = einsum("tghs,gsd->tghd", shares, values, compute_dtype=compute_dtype)
     return top, fade * total + shares.sum(axis=3), fade[..., None] * y + added
 
 
 def _block_of(
-    cache: tuple[Array, Array, Array], q: Array, size: int, block: Array, softmax: Softmax
+    cache: tuple[Array, Array, Array],
+    q: Array,
+    compute_dtype: str | None,
+    size: int,
+    block: Array,
+    softmax: Softmax,
 ) -> Softmax:
     keys, values, position = cache
     slots = keys.shape[1]
@@ -170,7 +188,7 @@ def _block_of(
     ages = jnp.arange(len(q), dtype=jnp.int32)[:, None] + back[None]
     visible = _within(ages, slots) & ((back <= position) & (slot >= block * size))[None]
     k, v = (lax.dynamic_slice_in_dim(each, first, size, axis=1) for each in (keys, values))
-    return _absorb(softmax, q, k, v, visible)
+    return _absorb(softmax, q, k, v, visible, compute_dtype)
 
 
 def _skipping_unfilled(absorb: Absorb, softmax: Softmax, filled: Array, slots: int) -> Softmax:

@@ -54,6 +54,7 @@ class Attention:
     rotary: Rotary | None = None
     q_norm: Norm | None = None  # (H, D)
     k_norm: Norm | None = None  # (G, D)
+    compute_dtype: str | None = static(default=None, repr=False)
 
     def init_state(self, capacity: int | None, dtype: DTypeLike) -> Cache:
         wanted = capacity or self.window or DEFAULT_CAPACITY
@@ -68,5 +69,12 @@ class Attention:
         if self.rotary:
             positions = segments.positions(cache.position, len(u))
             q, k = self.rotary(q, positions), self.rotary(k, positions)
-        cache, y = attend(cache, (q, k, v), segments.length, scale=self.scale, starts=segments.starts)
+        cache, y = attend(
+            cache,
+            (q, k, v),
+            segments.length,
+            scale=self.scale,
+            operands=self.compute_dtype,
+            starts=segments.starts,
+        )
         return cache, self.out_proj @ y.reshape(len(u), -1)

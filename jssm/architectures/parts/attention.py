@@ -44,6 +44,7 @@ def mixer(
         scale=scale or size**-0.5,
         window=window_of(file) if window is ... else window,
         rotary=rotary(file, size) if rotary else None,
+        compute_dtype=file.compute_dtype,
     )
 
 

@@ -1,4 +1,4 @@
-"""Attention in XLA, with a loop that ends at the last filled block even under `vmap`."""
+"""Attention in XLA. A GPU waits for the host at each turn of a loop of unknown length, so turns are few."""
 
 import functools
 
@@ -8,11 +8,25 @@ import jax.numpy as jnp
 from jssm.kernels import attention as reference
 from jssm.kernels.attention import Absorb, Inputs, Result, Softmax, State
 
+FEW = 8
+"""Up to this many tokens score the whole cache at once, filled or not, so a decode step has no loop."""
 
-def sliding_attention(weights: None, state: State, inputs: Inputs, *, in_place: bool) -> Result:
-    return reference.sliding_attention(weights, state, inputs, _until_unfilled)
+BLOCK = 1024
+"""Cached keys that more tokens score at once."""
+
+
+def sliding_attention(
+    weights: None, state: State, inputs: Inputs, *, in_place: bool, compute_dtype: str | None
+) -> Result:
+    over_blocks = _all_at_once if len(inputs.q) <= FEW else _until_unfilled
+    return reference.sliding_attention(weights, state, inputs, over_blocks, compute_dtype=compute_dtype)
+
+
+def _all_at_once(absorb: Absorb, softmax: Softmax, filled: jax.Array, slots: int) -> Softmax:
+    return absorb(slots, jnp.int32(0), softmax)
 
 
 def _until_unfilled(absorb: Absorb, softmax: Softmax, filled: jax.Array, slots: int) -> Softmax:
-    size = min(reference.BLOCK, slots)
+    """End at the last filled block, even under `vmap`."""
+    size = min(BLOCK, slots)
     return jax.lax.fori_loop(jnp.int32(0), -(-filled // size), functools.partial(absorb, size), softmax)

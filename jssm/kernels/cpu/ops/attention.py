@@ -37,7 +37,10 @@ KEYS = 64  # in a block
 ROWS = ACCUMULATORS // 2
 
 
-def sliding_attention(weights: None, state: State, inputs: Inputs, *, in_place: bool) -> Result:
+def sliding_attention(
+    weights: None, state: State, inputs: Inputs, *, in_place: bool, compute_dtype: str | None
+) -> Result:
+    """Multiply in float32 whatever `compute_dtype` allows, since rounding would save nothing here."""
     (keys, values), (q, k, v, position, segments) = state, inputs
     (groups, slots, width), (steps, heads, _) = keys.shape, q.shape
     if width % ROWS or q.size == 0:
