@@ -1,7 +1,8 @@
 """Mamba-1's scan as a Pallas TPU kernel. It has run only in Pallas's interpreter.
 
 Channels lie along the lanes and the state's elements along the sublanes. A block of channels keeps its
-state in on-chip memory while the chunks of tokens stream past.
+state in on-chip memory while the chunks of tokens stream past. Every array is padded to 128 lanes, so b and
+c come with their tokens along the lanes, and the documents' boundaries as scalars.
 """
 
 import jax
@@ -13,7 +14,7 @@ from jax.experimental.pallas import tpu
 from jssm.kernels import selective_scan as reference
 from jssm.kernels.partitioning import UncoveredError
 from jssm.kernels.selective_scan import Inputs, Result, State, Steps, Weights
-from jssm.kernels.shapes import pad_to_multiple, where_tokens
+from jssm.kernels.shapes import pad_to_multiple
 
 TOKENS, CHANNELS = 128, 512  # in a block
 
@@ -27,22 +28,23 @@ def selective_scan(weights: Weights, state: State, inputs: Inputs, *, in_place: 
 
 def _recur(weights: Weights, state: State, tokens: Steps) -> Result:
     (x, delta, b, c, _, starts), (heads, _, size) = tokens, state.shape
-    resets = jnp.zeros_like(b) if starts is None else where_tokens(starts, jnp.ones_like(b))
+    resets = jnp.zeros(len(x), x.dtype) if starts is None else starts.astype(x.dtype)
     # Padding has delta = 0, which leaves the state alone.
     a, state = (pad_to_multiple(each.T, 1, CHANNELS) for each in (weights.a, state[:, 0]))
     xs, delta = (
         pad_to_multiple(pad_to_multiple(each, 0, TOKENS), 1, CHANNELS) for each in (x[..., 0], delta)
     )
-    b, c, resets = (pad_to_multiple(each, 0, TOKENS).swapaxes(1, 2) for each in (b, c, resets))
+    b, c, resets = (pad_to_multiple(each, 1, TOKENS) for each in (b[:, 0].T, c[:, 0].T, resets[None]))
 
     resident = pallas.BlockSpec((size, CHANNELS), lambda block, chunk: (0, block))
     streamed = pallas.BlockSpec((TOKENS, CHANNELS), lambda block, chunk: (chunk, block))
-    shared = pallas.BlockSpec((TOKENS, size, 1), lambda block, chunk: (chunk, 0, 0))
+    shared = pallas.BlockSpec((size, TOKENS), lambda block, chunk: (0, chunk))
+    scalars = pallas.BlockSpec((1, TOKENS), lambda block, chunk: (0, chunk), memory_space=tpu.SMEM)
     state, y = pallas.pallas_call(
         _kernel,
         out_shape=[jax.ShapeDtypeStruct(each.shape, each.dtype) for each in (state, xs)],
         grid=(xs.shape[1] // CHANNELS, len(xs) // TOKENS),
-        in_specs=[resident, resident, streamed, streamed, shared, shared, shared],
+        in_specs=[resident, resident, streamed, streamed, shared, shared, scalars],
         out_specs=[resident, streamed],
         compiler_params=tpu.CompilerParams(dimension_semantics=("parallel", "arbitrary")),
         name="mamba1_scan",
@@ -57,11 +59,17 @@ def _kernel(*refs: jax.Ref) -> None:
     def _() -> None:
         end[...] = start[...]
 
+    bs, cs, rates, lane = b[...], c[...], a[...], lax.broadcasted_iota(jnp.int32, b.shape, 1)
+
+    def column(block: jax.Array, t: jax.Array) -> jax.Array:
+        """Take one token's lane by a masked sum, since lanes cannot be sliced at a variable place."""
+        return jnp.sum(jnp.where(lane == t, block, 0.0), axis=1, keepdims=True)
+
     def advance(t: jax.Array, state: jax.Array) -> jax.Array:
         row = pallas.ds(t, 1)
         step = delta[row, :]
-        state = jnp.exp(step * a[...]) * (1 - resets[t]) * state + (step * x[row, :]) * b[t]
-        y[row, :] = jnp.sum(state * c[t], axis=0, keepdims=True)
+        state = jnp.exp(step * rates) * (1 - resets[0, t]) * state + (step * x[row, :]) * column(bs, t)
+        y[row, :] = jnp.sum(state * column(cs, t), axis=0, keepdims=True)
         return state
 
     end[...] = lax.fori_loop(0, TOKENS, advance, end[...])
