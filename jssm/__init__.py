@@ -13,10 +13,11 @@ if TYPE_CHECKING:
     from jssm.calls import forward, prefill, step
     from jssm.engine.engine import Engine
     from jssm.engine.requests import Request
-    from jssm.engine.sampling import Sampling, sample
+    from jssm.engine.sampling import sample
     from jssm.formats.gguf.adapters import save_adapter
     from jssm.formats.gguf.saving import save
     from jssm.formats.states import load_state, save_state
+    from jssm.kernels.sampling import Sampling
     from jssm.layers.linear import Adapter
     from jssm.lora import add_adapter
     from jssm.model import Model
@@ -62,7 +63,8 @@ _HOMES = {
     "pytree": ("combine", "partition"),
     "engine.engine": ("Engine",),
     "calls": ("forward", "prefill", "step"),
-    "engine.sampling": ("Sampling", "sample"),
+    "engine.sampling": ("sample",),
+    "kernels.sampling": ("Sampling",),
     "model": ("Model",),
     "states": ("init_state",),
     "text": ("load_tokenizer",),

@@ -1,4 +1,4 @@
-"""The decode loop over a batch of sequences, which runs on the device."""
+"""The decode loop over a batch of sequences, as one program or as steps that the host queues."""
 
 import dataclasses
 import functools
@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jssm.calls import prefill
 from jssm.engine.requests import Job
-from jssm.engine.sampling import NO_TOKEN, Sampling, draw, restrict
+from jssm.kernels.sampling import ALL_STAGES, NO_TOKEN, Sampling, Stages, noise_for, sample_rows
 from jssm.kernels.softmax import log_probability
+from jssm.machine import to_host
 from jssm.model import Model, State
 from jssm.pytree import pytree
 
@@ -49,6 +50,12 @@ class DecodeState:
         one = np.int32(0), np.uint32(job.seed), history, seen, sampling
         return cls(*jax.tree.map(lambda x: np.asarray(x)[None], one))
 
+    def followed_by(self, token: Int[Array, " B"]) -> "DecodeState":
+        """Give where each sequence stands once it has drawn a token."""
+        history = (self.history + (token + 1).astype(jnp.uint32)) * _MIXER
+        seen = self.seen.at[jnp.arange(len(token)), token].set(True)
+        return dataclasses.replace(self, token=token, history=history, seen=seen)
+
 
 class SampledTokens(NamedTuple):
     tokens: Int[Array, "steps B"]
@@ -60,34 +67,35 @@ class SampledTokens(NamedTuple):
         return cls(jnp.zeros((steps, rows), jnp.int32), jnp.zeros((steps, rows), jnp.float32), jnp.int32(0))
 
 
-def choose(
-    decode_state: DecodeState, sampled: SampledTokens, logits: Float[Array, "B V"]
-) -> tuple[DecodeState, SampledTokens]:
-    """Draw each row's next token, and append it to `sampled`."""
+def next_tokens(
+    decode_state: DecodeState, logits: Float[Array, "B V"], stages: Stages
+) -> tuple[Int[Array, " B"], Float[Array, " B"]]:
+    """Draw each row's next token, and give its log-probability."""
     keys = jax.random.wrap_key_data(
         jnp.stack([decode_state.seed, decode_state.history], axis=1), impl="threefry2x32"
     )
-    draw_each = functools.partial(jax.vmap(draw), keys, decode_state.sampling.temperature)
-    # Under `vmap`, every row would pay for every setting.
-    token = lax.cond(
-        decode_state.sampling.restricts.any(),
-        lambda: draw_each(
-            lax.map(lambda row: restrict(*row), (decode_state.sampling, logits, decode_state.seen))
-        ),
-        lambda: draw_each(logits),
-    )
-    history = (decode_state.history + (token + 1).astype(jnp.uint32)) * _MIXER
-    seen = decode_state.seen.at[jnp.arange(len(token)), token].set(True)
-    tokens, logprobs, count = sampled
-    sampled = SampledTokens(
-        tokens.at[count].set(token), logprobs.at[count].set(log_probability(logits, token)[0]), count + 1
-    )
-    return dataclasses.replace(decode_state, token=token, history=history, seen=seen), sampled
+    noise = jax.vmap(noise_for)(keys, logits)
+    token = sample_rows(decode_state.sampling, noise, logits, decode_state.seen, stages)
+    return token, log_probability(logits, token)[0]
 
 
-@jax.jit
-def choose_first(decode_state: DecodeState, logits: Float[Array, " V"]) -> tuple[DecodeState, SampledTokens]:
-    return choose(decode_state, SampledTokens.none(1, 1), logits[None])
+def choose(
+    decode_state: DecodeState,
+    sampled: SampledTokens,
+    logits: Float[Array, "B V"],
+    stages: Stages = ALL_STAGES,
+) -> tuple[DecodeState, SampledTokens]:
+    """Draw each row's next token, and append it to `sampled`."""
+    (token, logprob), (tokens, logprobs, count) = next_tokens(decode_state, logits, stages), sampled
+    sampled = SampledTokens(tokens.at[count].set(token), logprobs.at[count].set(logprob), count + 1)
+    return decode_state.followed_by(token), sampled
+
+
+@functools.partial(jax.jit, static_argnames="stages")
+def choose_first(
+    decode_state: DecodeState, logits: Float[Array, " V"], stages: Stages
+) -> tuple[DecodeState, SampledTokens]:
+    return choose(decode_state, SampledTokens.none(1, 1), logits[None], stages)
 
 
 def has_ended(decode_state: DecodeState, ends: Bool[Array, " V"]) -> Bool[Array, " B"]:
@@ -112,8 +120,55 @@ def decode(
 
     def advance(carry: Carry) -> Carry:
         state, decode_state, sampled = carry
-        feed = jax.vmap(prefill, (None, 0, 0, 0))
-        state, logits = feed(model, state, decode_state.token[:, None], live.astype(jnp.int32))
+        state, logits = _feed(model, state, decode_state.token, live)
         return state, *choose(decode_state, sampled, logits)
 
     return lax.while_loop(goes_on, advance, (state, decode_state, SampledTokens.none(BURST, len(live))))
+
+
+def decode_queued(
+    model: Model,
+    state: State,
+    decode_state: DecodeState,
+    live: Bool[np.ndarray, " B"],
+    ends: Bool[Array, " V"],
+    steps: int,
+    stages: Stages,
+) -> tuple[State, DecodeState, SampledTokens]:
+    """Do as `decode` does, whose loop would make a GPU wait for the host at every step.
+
+    The host queues a step before it asks whether the one before ended a row, so the device is kept busy.
+    One more step may therefore follow an end. The row that ended sits it out, and so keeps its state.
+    Sampling is a program of its own, so that other `stages` do not compile the model again.
+    """
+    sampled, running = SampledTokens.none(BURST, len(live)), live
+    for _ in range(min(steps, BURST)):
+        state, logits = feed_step(model, state, decode_state.token, running)
+        earlier = running
+        decode_state, sampled, running = choose_step(decode_state, sampled, logits, running, ends, stages)
+        if (to_host(earlier) != live).any():
+            break
+    return state, decode_state, sampled
+
+
+def _feed(
+    model: Model, state: State, token: Int[Array, " B"], running: Bool[Array, " B"]
+) -> tuple[State, Float[Array, "B V"]]:
+    return jax.vmap(prefill, (None, 0, 0, 0))(model, state, token[:, None], running.astype(jnp.int32))
+
+
+feed_step = jax.jit(_feed, donate_argnames="state")
+
+
+@functools.partial(jax.jit, static_argnames="stages", donate_argnames=("decode_state", "sampled"))
+def choose_step(
+    decode_state: DecodeState,
+    sampled: SampledTokens,
+    logits: Float[Array, "B V"],
+    running: Bool[Array, " B"],
+    ends: Bool[Array, " V"],
+    stages: Stages,
+) -> tuple[DecodeState, SampledTokens, Bool[Array, " B"]]:
+    """Do as `choose` does, and say which rows are still running."""
+    decode_state, sampled = choose(decode_state, sampled, logits, stages)
+    return decode_state, sampled, running & ~has_ended(decode_state, ends)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jssm.engine.requests import Completion, Job
-from jssm.engine.sampling import NO_TOKEN
+from jssm.kernels.sampling import NO_TOKEN
 from jssm.model import past_max_length
 from jssm.text.decoding import Detokenizer, StreamDecoder
 

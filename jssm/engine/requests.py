@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jssm.engine.sampling import Sampling
 from jssm.formats.states import Snapshot
+from jssm.kernels.sampling import Sampling
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 

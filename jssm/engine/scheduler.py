@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import itertools
 import time
 from collections.abc import Iterable, Iterator
@@ -13,12 +14,14 @@ import numpy as np
 from jssm.calls import step
 from jssm.engine.batch import Batch
 from jssm.engine.budget import Budget, power_of_two
-from jssm.engine.decoding import BURST, DecodeState, SampledTokens, choose_first, decode
+from jssm.engine.decoding import BURST, DecodeState, SampledTokens, choose_first, decode, decode_queued
 from jssm.engine.outputs import Output
 from jssm.engine.prompts import Queue
 from jssm.engine.requests import Completion, Job
 from jssm.engine.speculation import Lookup, speculate
 from jssm.formats.states import Snapshot
+from jssm.kernels.choice import current_forms
+from jssm.kernels.sampling import ALL_STAGES, Stages
 from jssm.machine import agreed, to_host
 from jssm.model import Model, State
 from jssm.text.decoding import Detokenizer
@@ -82,7 +85,8 @@ class Scheduler:
         if len(job.tokens):
             logits = self._model.logits(bucket.last)
         self._counts["prompt tokens"] += len(job.tokens)
-        decode_state, sampled = choose_first(DecodeState.after(job, len(self._ends)), logits)
+        stages = self._stages([output]) or ALL_STAGES
+        decode_state, sampled = choose_first(DecodeState.after(job, len(self._ends)), logits, stages)
         (part,) = self._parts({0: output}, sampled)
         if not output.stopped:
             self._batch.put(output, self._queue.state, decode_state)
@@ -98,7 +102,12 @@ class Scheduler:
         lookup = self._lookup_for(outputs[0]) if self._speculates and len(batch.owners) == 1 else None
         if lookup and (draft := lookup.draft(most - 1)):
             batch.state, batch.decode_state, sampled = speculate(
-                self._model, batch.state, batch.decode_state, self._ends, draft
+                self._model,
+                batch.state,
+                batch.decode_state,
+                self._ends,
+                draft,
+                self._stages(outputs.values()),
             )
             self._counts.update({"drafted tokens": len(draft), "accepted tokens": int(sampled.steps) - 1})
         else:
@@ -116,14 +125,23 @@ class Scheduler:
     def _decode(self, most: int) -> SampledTokens:
         batch, started = self._batch, time.perf_counter()
         live = np.array([owner is not None for owner in batch.owners])
-        steps = min(most, self._steps)
-        batch.state, batch.decode_state, sampled = decode(
-            self._model, batch.state, batch.decode_state, live, self._ends, steps
+        stages = self._stages(batch.taken.values())
+        loop = decode if stages is None else functools.partial(decode_queued, stages=stages)
+        batch.state, batch.decode_state, sampled = loop(
+            self._model, batch.state, batch.decode_state, live, self._ends, min(most, self._steps)
         )
         self._steps = int(
             np.clip(int(sampled.steps) * BURST_SECONDS / agreed(time.perf_counter() - started) + 1, 1, BURST)
         )
         return sampled
+
+    def _stages(self, outputs: Iterable[Output]) -> Stages | None:
+        """Tell an accelerator which stages of sampling some rows use. A CPU branches, and needs none."""
+        mesh = self._model.mesh
+        platform = mesh.devices.flat[0].platform if mesh else jax.default_backend()
+        if platform == "cpu" and current_forms.value in ("tuned", "plain"):
+            return None
+        return Stages.used_by(each.job.settings.sampling for each in outputs)
 
     def _lookup_for(self, output: Output) -> Lookup:
         if self._lookup is None or self._lookup[0] is not output:

@@ -6,17 +6,19 @@ logits, so the drafts decide only how far one pass gets.
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jssm.calls import forward
-from jssm.engine.decoding import DecodeState, SampledTokens, choose, has_ended
+from jssm.engine.decoding import DecodeState, SampledTokens, choose, has_ended, next_tokens
 from jssm.kernels.choice import state_kept
+from jssm.kernels.sampling import Stages
 from jssm.kernels.selective_scan import STEPWISE
 from jssm.model import Model, State
 from jssm.states import is_cache
@@ -29,6 +31,9 @@ MATCHES = 12, 6, 3, 2
 
 TRUSTED, MEMORY = 0.85, 0.8
 """Drafts are checked while this share of recent guesses was right, with older ones fading at this rate."""
+
+GoesOn = Callable[[DecodeState, Array], Bool[Array, " B"]]
+"""Says whether a pass has logits for a step, given where the sequence stands before it."""
 
 
 class Lookup:
@@ -61,18 +66,26 @@ class Lookup:
 
 
 def speculate(
-    model: Model, state: State, decode_state: DecodeState, ends: Bool[Array, " V"], draft: list[int]
+    model: Model,
+    state: State,
+    decode_state: DecodeState,
+    ends: Bool[Array, " V"],
+    draft: list[int],
+    stages: Stages | None,
 ) -> tuple[State, DecodeState, SampledTokens]:
-    """Do as `decode` does on a batch of one, for as many steps as the draft is right, and one more."""
+    """Do as `decode` does on a batch of one, for as many steps as the draft is right, and one more.
+
+    With `stages`, as on an accelerator, all the tokens are drawn at once. Without, they are drawn in turn.
+    """
     drafted = np.zeros(WIDTH - 1, np.int32)
     drafted[: len(draft)] = draft
     # A cache that does not wrap is rolled back by its position alone, so it is updated in place.
     kept = jax.tree.map(lambda x: _without_slots(x) if _appends(x) else x, state, is_leaf=is_cache)
     after, new_decode_state, sampled = _verify(
-        model, kept, _slots(state), decode_state, ends, drafted, len(draft) + 1
+        model, kept, _slots(state), decode_state, ends, drafted, len(draft) + 1, stages
     )
     if (count := int(sampled.steps)) <= len(draft):
-        after, _, _ = _verify(model, kept, _slots(after), decode_state, ends, drafted, count)
+        after, _, _ = _verify(model, kept, _slots(after), decode_state, ends, drafted, count, stages)
     return after, new_decode_state, sampled
 
 
@@ -88,7 +101,7 @@ def _slots(state: State) -> list[dict[str, Array]]:
     return [{"keys": x.keys, "values": x.values} for x in jax.tree.leaves(state, is_cache) if _appends(x)]
 
 
-@functools.partial(jax.jit, donate_argnames="slots")
+@functools.partial(jax.jit, static_argnames="stages", donate_argnames="slots")
 def _verify(
     model: Model,
     kept: State,
@@ -97,6 +110,7 @@ def _verify(
     ends: Bool[Array, " V"],
     drafted: Int[Array, " WIDTH-1"],
     length: Array,
+    stages: Stages | None,
 ) -> tuple[State, DecodeState, SampledTokens]:
     each = iter(slots)
     state = jax.tree.map(
@@ -106,10 +120,37 @@ def _verify(
     with state_kept(True):
         state, logits = jax.vmap(forward, (None, 0, None, None))(model, state, tokens, length)
 
-    def goes_on(carry: tuple[DecodeState, SampledTokens]) -> Array:
-        decode_state, sampled = carry
-        as_drafted = (decode_state.token == tokens[sampled.steps]) & ~has_ended(decode_state, ends)
-        return (sampled.steps < length) & as_drafted[0]
+    def goes_on(decode_state: DecodeState, step: Array) -> Array:
+        return (step < length) & (decode_state.token == tokens[step]) & ~has_ended(decode_state, ends)
 
-    start = decode_state, SampledTokens.none(WIDTH, 1)
-    return state, *lax.while_loop(goes_on, lambda carry: choose(*carry, logits[:, carry[1].steps]), start)
+    if stages is None:
+        return state, *_choose_in_turn(decode_state, logits[0], goes_on)
+    return state, *_choose_at_once(decode_state, logits[0], goes_on, drafted, stages)
+
+
+def _choose_in_turn(
+    decode_state: DecodeState, logits: Float[Array, "WIDTH V"], goes_on: GoesOn
+) -> tuple[DecodeState, SampledTokens]:
+    return lax.while_loop(
+        lambda carry: goes_on(carry[0], carry[1].steps)[0],
+        lambda carry: choose(*carry, logits[None, carry[1].steps]),
+        (decode_state, SampledTokens.none(WIDTH, 1)),
+    )
+
+
+def _choose_at_once(
+    decode_state: DecodeState,
+    logits: Float[Array, "WIDTH V"],
+    goes_on: GoesOn,
+    drafted: Int[Array, " WIDTH-1"],
+    stages: Stages,
+) -> tuple[DecodeState, SampledTokens]:
+    """Give each step a row, which takes the draft to be right so far. Keep the rows for which it was."""
+    supposed = itertools.accumulate(drafted[:, None], DecodeState.followed_by, initial=decode_state)
+    rows = jax.tree.map(lambda *each: jnp.concatenate(each), *supposed)
+    tokens, logprobs = next_tokens(rows, logits, stages)
+    after = rows.followed_by(tokens)
+    last = jnp.argmin(goes_on(after, jnp.arange(1, WIDTH + 1))).astype(jnp.int32)
+    return jax.tree.map(lambda x: x[None, last], after), SampledTokens(
+        tokens[:, None], logprobs[:, None], last + 1
+    )

@@ -1,13 +1,26 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jssm import Sampling, sample
-from jssm.engine.sampling import probs
+from jssm import Sampling, kernels, sample
+from jssm.kernels import sampling as reference
+from jssm.kernels.cpu.ops import sampling as on_cpu
+from jssm.kernels.sampling import ALL_STAGES, Stages
 
 LOGITS = np.float32(np.random.default_rng(0).standard_normal(700) * 2)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def cut(kernel, options, logits):
+    return reference.cut_logits(options, logits, kernel.keep_top)
+
+
+def survivors(kernel, options, logits):
+    return np.flatnonzero(np.isfinite(cut(kernel, options, logits))).tolist()
 
 
 def by_sorting(options, logits):
@@ -28,7 +41,9 @@ def by_sorting(options, logits):
 )
 def test_cuts_agree_with_sorting(temperature, top_k, top_p, min_p):
     options = Sampling(temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-    np.testing.assert_allclose(jax.jit(probs)(options, LOGITS), by_sorting(options, LOGITS), rtol=1e-5)
+    expected = np.where(by_sorting(options, LOGITS) > 0, LOGITS, -np.inf)
+    for kernel in (reference, on_cpu):
+        np.testing.assert_array_equal(cut(kernel, options, LOGITS), expected)
 
 
 def test_draws_follow_the_probabilities():
@@ -77,10 +92,45 @@ def test_logits_that_are_not_finite(temperature, logits, chosen):
         ({"top_k": 1}, 1),
         ({"top_k": 3}, 3),
         ({"top_k": 70}, 70),
-        ({"top_p": 0.025}, 3),
-        ({"top_p": 0.895}, 90),
+        ({"top_k": 128}, 128),
+        ({"top_k": 129}, 129),
+        ({"top_p": 0.007}, 3),
+        ({"top_p": 0.895}, 314),
+        ({"top_k": 300, "top_p": 0.895}, 269),
     ],
 )
 def test_a_cut_among_ties_keeps_the_first_ids(options, kept):
-    logits = np.float32([-50, 5] * 100)
-    assert np.flatnonzero(jax.jit(probs)(Sampling(**options), logits)).tolist() == list(range(1, 2 * kept, 2))
+    logits = np.float32([-50, 5] * 350)
+    for kernel in (reference, on_cpu):
+        assert survivors(kernel, Sampling(**options), logits) == list(range(1, 2 * kept, 2))
+
+
+@pytest.mark.parametrize(
+    ("rows", "stages"),
+    [
+        ([{}, {"temperature": 0.0, "top_k": 5, "top_p": 0.5}], (False, False, False)),
+        ([{"min_p": 0.1}, {}], (True, False, False)),
+        ([{"repetition_penalty": 1.1, "temperature": 0.0}], (True, False, False)),
+        ([{"top_k": 5}, {}], (True, True, False)),
+        ([{"top_k": 5}, {"top_p": 0.5}], (True, True, True)),
+    ],
+)
+def test_stages_are_those_that_some_row_uses(rows, stages):
+    assert Stages.used_by(Sampling(**row) for row in rows) == stages
+
+
+def test_accelerators_draw_what_a_cpu_draws_whatever_the_neighbours_use():
+    random, count = np.random.default_rng(0), 400
+    choices = [1.0, 1.3], [0.0, 0.8, 3.0], [0, 0, 5, 300], [1.0, 1.0, 0.3, 0.9], [0.0, 0.0, 0.05]
+    options = Sampling(*(random.choice(each, count) for each in choices))
+    logits = np.float32(random.integers(-12, 12, (count, 700)) / 4)  # with many ties
+    logits[:20, 7], logits[20:40, 7], logits[40:60], logits[60:80, ::2] = np.nan, np.inf, -np.inf, -np.inf
+    noise, seen = np.float32(random.gumbel(size=(count, 259))), random.random(logits.shape) < 0.3
+    draw = functools.partial(jax.jit(reference.sample_rows, static_argnums=4), options, noise, logits, seen)
+
+    expected = np.array(draw(ALL_STAGES))
+    assert np.flatnonzero(expected == -1).tolist() == list(range(60))
+    with kernels.forms("accelerator"):
+        np.testing.assert_array_equal(draw(ALL_STAGES), expected)
+        served = (options.top_k == 0) & (options.top_p == 1)
+        np.testing.assert_array_equal(np.array(draw(Stages(True, False, False)))[served], expected[served])
