@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -98,8 +98,8 @@ def choose_first(
     return choose(decode_state, SampledTokens.none(1, 1), logits[None], stages)
 
 
-def has_ended(decode_state: DecodeState, ends: Bool[Array, " V"]) -> Bool[Array, " B"]:
-    return (decode_state.token == NO_TOKEN) | ends[decode_state.token]
+def is_end(token: Int[Array, " B"], ends: Bool[Array, " V"]) -> Bool[Array, " B"]:
+    return (token == NO_TOKEN) | ends[token]
 
 
 @functools.partial(jax.jit, donate_argnames=("state", "decode_state"))
@@ -116,7 +116,7 @@ def decode(
 
     def goes_on(carry: Carry) -> Array:
         _, decode_state, sampled = carry
-        return (sampled.steps < jnp.minimum(steps, BURST)) & ~(live & has_ended(decode_state, ends)).any()
+        return (sampled.steps < jnp.minimum(steps, BURST)) & ~(live & is_end(decode_state.token, ends)).any()
 
     def advance(carry: Carry) -> Carry:
         state, decode_state, sampled = carry
@@ -141,34 +141,40 @@ def decode_queued(
     One more step may therefore follow an end. The row that ended sits it out, and so keeps its state.
     Sampling is a program of its own, so that other `stages` do not compile the model again.
     """
-    sampled, running = SampledTokens.none(BURST, len(live)), live
+    made: list[tuple[np.ndarray, np.ndarray]] = []
+    queued: Any = None
     for _ in range(min(steps, BURST)):
-        state, logits = feed_step(model, state, decode_state.token, running)
-        earlier = running
-        decode_state, sampled, running = choose_step(decode_state, sampled, logits, running, ends, stages)
-        if (to_host(earlier) != live).any():
-            break
-    return state, decode_state, sampled
+        earlier = queued
+        state, logits = feed_step(model, state, decode_state.token, live, ends)
+        decode_state, queued = choose_step(decode_state, logits, ends, stages)
+        if earlier is not None:
+            token, logprob, ended = to_host(earlier)
+            made.append((token, logprob))
+            if (live & ended).any():
+                break
+    made.append(to_host(queued[:2]))
+    sampled: Any = (*map(np.stack, zip(*made, strict=True)), len(made))
+    return state, decode_state, SampledTokens(*sampled)
 
 
 def _feed(
-    model: Model, state: State, token: Int[Array, " B"], running: Bool[Array, " B"]
+    model: Model, state: State, token: Int[Array, " B"], live: Bool[Array, " B"]
 ) -> tuple[State, Float[Array, "B V"]]:
-    return jax.vmap(prefill, (None, 0, 0, 0))(model, state, token[:, None], running.astype(jnp.int32))
+    return jax.vmap(prefill, (None, 0, 0, 0))(model, state, token[:, None], live.astype(jnp.int32))
 
 
-feed_step = jax.jit(_feed, donate_argnames="state")
+@functools.partial(jax.jit, donate_argnames="state")
+def feed_step(
+    model: Model, state: State, token: Int[Array, " B"], live: Bool[Array, " B"], ends: Bool[Array, " V"]
+) -> tuple[State, Float[Array, "B V"]]:
+    """Feed each live row its token, unless that ends it."""
+    return _feed(model, state, token, live & ~is_end(token, ends))
 
 
-@functools.partial(jax.jit, static_argnames="stages", donate_argnames=("decode_state", "sampled"))
+@functools.partial(jax.jit, static_argnames="stages", donate_argnames="decode_state")
 def choose_step(
-    decode_state: DecodeState,
-    sampled: SampledTokens,
-    logits: Float[Array, "B V"],
-    running: Bool[Array, " B"],
-    ends: Bool[Array, " V"],
-    stages: Stages,
-) -> tuple[DecodeState, SampledTokens, Bool[Array, " B"]]:
-    """Do as `choose` does, and say which rows are still running."""
-    decode_state, sampled = choose(decode_state, sampled, logits, stages)
-    return decode_state, sampled, running & ~has_ended(decode_state, ends)
+    decode_state: DecodeState, logits: Float[Array, "B V"], ends: Bool[Array, " V"], stages: Stages
+) -> tuple[DecodeState, tuple[Array, Array, Array]]:
+    """Draw each row's next token. Give it, its log-probability, and whether it ends the row."""
+    token, logprob = next_tokens(decode_state, logits, stages)
+    return decode_state.followed_by(token), (token, logprob, is_end(token, ends))

@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jssm.calls import forward
-from jssm.engine.decoding import DecodeState, SampledTokens, choose, has_ended, next_tokens
+from jssm.engine.decoding import DecodeState, SampledTokens, choose, is_end, next_tokens
 from jssm.kernels.choice import state_kept
 from jssm.kernels.sampling import Stages
 from jssm.kernels.selective_scan import STEPWISE
@@ -121,7 +121,7 @@ def _verify(
         state, logits = jax.vmap(forward, (None, 0, None, None))(model, state, tokens, length)
 
     def goes_on(decode_state: DecodeState, step: Array) -> Array:
-        return (step < length) & (decode_state.token == tokens[step]) & ~has_ended(decode_state, ends)
+        return (step < length) & (decode_state.token == tokens[step]) & ~is_end(decode_state.token, ends)
 
     if stages is None:
         return state, *_choose_in_turn(decode_state, logits[0], goes_on)

@@ -10,7 +10,7 @@ import jssm
 from jssm import kernels
 from jssm.architectures.synthetic import abstract_model
 from jssm.engine import decoding, speculation
-from jssm.engine.decoding import DecodeState, SampledTokens
+from jssm.engine.decoding import DecodeState
 from jssm.engine.requests import Job
 from jssm.kernels.sampling import ALL_STAGES, Stages
 from tests import files
@@ -40,8 +40,8 @@ def test_a_decode_step_has_no_branch_and_no_loop_of_unknown_length():
     state, live = jax.eval_shape(lambda model: jssm.init_state(model, 1, 2048), model), np.ones(1, bool)
 
     def step_and_check_a_draft(model, state, cursor):
-        state, logits = decoding.feed_step(model, state, cursor.token, live)
-        cursor, *_ = decoding.choose_step(cursor, SampledTokens.none(4, 1), logits, live, NO_ENDS, ALL_STAGES)
+        state, logits = decoding.feed_step(model, state, cursor.token, live, NO_ENDS)
+        cursor, _ = decoding.choose_step(cursor, logits, NO_ENDS, ALL_STAGES)
         draft, slots = np.zeros(speculation.WIDTH - 1, np.int32), speculation._slots(state)
         return speculation._verify(model, state, slots, cursor, NO_ENDS, draft, 3, ONLY_TEMPERATURE)
 
@@ -59,7 +59,7 @@ def test_a_row_that_ends_sits_out_the_step_that_was_already_queued(tiny):
     def decode(ends, steps):
         start = jssm.init_state(model, 2, 16), after([5], [6])
         state, _, sampled = decoding.decode_queued(model, *start, live, ends, steps, ONLY_TEMPERATURE)
-        return jax.device_get(state), np.array(sampled.tokens)[: int(sampled.steps)]
+        return jax.device_get(state), sampled.tokens
 
     (third, _), (fourth, expected) = decode(NO_ENDS, 3), decode(NO_ENDS, 4)
     state, tokens = decode(np.arange(301) == expected[2, 0], 9)
