@@ -146,9 +146,10 @@ def _written(state: State, k: Array, v: Array, position: Array, segments: Segmen
         forgotten = segments.starts.any() & (jnp.arange(slots, dtype=jnp.int32) < position)
         keys, values = (jnp.where(forgotten[None, :, None], 0, each) for each in state)
     target = jnp.where(kept, segments.positions(position, len(k)) % slots, slots)
-    return keys.at[:, target].set(k.swapaxes(0, 1), mode="drop"), values.at[:, target].set(
-        v.swapaxes(0, 1), mode="drop"
-    )
+    # With indices that the heads share, XLA would transpose the whole cache before and after the scatter.
+    write = jax.vmap(lambda cached, at, new: cached.at[at].set(new, mode="drop"), (0, 0, 1))
+    targets = jnp.broadcast_to(target, (len(keys), len(target)))
+    return write(keys, targets, k), write(values, targets, v)
 
 
 def _within(age: Array, window: int) -> Array:
