@@ -8,6 +8,7 @@ from jax import lax
 
 from jssm.kernels import sampling as reference
 from jssm.kernels.cuts import Measure, Weights, keep_down_to, last_of_the_tied, threshold
+from jssm.kernels.partitioning import varying_alike
 from jssm.kernels.sampling import Inputs, Sampling, Stages
 
 SHORTLIST = 64
@@ -53,6 +54,6 @@ def _keep_likeliest(shortlist: jax.Array, weights: Weights, measure: Measure, ta
     last = lax.cond(
         (target > 0) & ((weights == least).sum() > 1),
         lambda: last_of_the_tied(weights, measure, target, least),
-        lambda: jnp.int32(len(weights)),
+        lambda: varying_alike(jnp.int32(len(weights)), weights),
     )
     return keep_down_to(weights, jnp.where(target == 0, 0, least), last)
