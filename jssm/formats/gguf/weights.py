@@ -22,8 +22,8 @@ from jssm.pytree import map_nodes
 
 T = TypeVar("T")
 
-SLAB = 1 << 20
-"""Weights read at once: few enough to be repacked within the processor's cache."""
+SLAB = 1 << 21
+"""Weights repacked at once: enough to hide the cost of NumPy's calls, and few enough to stay in cache."""
 
 LEAST_GAP = 1 << 13
 """The fewest bytes of each row that are worth skipping, since disks read whole pages and each read costs."""
