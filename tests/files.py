@@ -1,5 +1,6 @@
 """Small GGUF files for tests."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -89,6 +90,20 @@ SHAPES = {
 }
 MAIN_SHAPES = ["mamba", "mamba2", "plamo2"]
 HYBRIDS = ["jamba", "granite-moe", "falcon-h1", "nemotron-moe"]
+
+
+def write_with_subnormal_scales(path):
+    """A Mamba-2 in Q6_K, whose float16 scales are all subnormal, as nearly all are in published files."""
+    config = SHAPES["mamba2"]
+    keys = {"block_count": 1, "embedding_length": 256, "ssm.inner_size": 256, "ssm.time_step_rank": 4}
+    write_random(floats := path.with_suffix(".f32"), dataclasses.replace(config, keys=config.keys | keys))
+    random, tensors = np.random.default_rng(0), {}
+    for tensor in gguf.GGUFReader(floats).tensors:
+        if tensor.name.endswith(("token_embd.weight", "ssm_in.weight", "ssm_out.weight")):
+            blocks = random.integers(256, size=(len(tensor.data), 210), dtype=np.uint8)
+            blocks[:, -1] = 2  # the scale's high byte: 3e-5 to 5e-5
+            tensors[tensor.name] = blocks, "Q6_K"
+    return rewrite(floats, path, tensors=tensors)
 
 
 def rewrite(source, target, keys=None, tensors=None, **splitting):

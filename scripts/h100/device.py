@@ -1,6 +1,11 @@
 """An H100 SXM that programs can be compiled for. It needs jssm's `h100` extra."""
 
+import ctypes
 import functools
+import os
+import re
+import sys
+import tempfile
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -44,3 +49,27 @@ def placed(tree: T) -> T:
 def compiled_text(function: Callable[..., object], *args: object, donated: tuple[int, ...] = ()) -> str:
     """Give the optimized HLO of a call with arguments of these shapes."""
     return jax.jit(function, donate_argnums=donated).lower(*placed(args)).compile().as_text() or ""
+
+
+def spilled_bytes(function: Callable[..., object], *args: object) -> list[tuple[str, int]]:
+    """Compile a call, and give each Pallas kernel's name with the bytes of registers that `ptxas` spills.
+
+    A kernel that this process has compiled before is left out.
+    """
+    os.environ["MOSAIC_GPU_DUMP_PTXAS"] = "1"
+    # The report is printed by a library in C++, past `sys.stdout`.
+    with tempfile.TemporaryFile("w+") as report:
+        sys.stdout.flush()
+        stdout = os.dup(1)
+        os.dup2(report.fileno(), 1)
+        try:
+            compiled_text(function, *args)
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        report.seek(0)
+        found = re.findall(
+            r"properties for (\w+)_mosaic_gpu_kernel\n.* (\d+) bytes spill stores", report.read()
+        )
+    return [(name, int(size)) for name, size in found]

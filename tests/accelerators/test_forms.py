@@ -25,6 +25,8 @@ from jssm.kernels.planes import Planes
 from jssm.kernels.segments import Segments
 from jssm.kernels.selective_scan import Inputs, Weights
 from jssm.kernels.tpu import selective_scan as pallas_scan
+from jssm.layers.experts import Router
+from jssm.pytree import nodes_of
 from jssm.states import bytes_of
 from tests import files, oracle
 from tests.oracle import assert_close, assert_same
@@ -60,9 +62,15 @@ def test_planes_hold_every_type_without_loss(tensor_type):
 
 
 @pytest.mark.parametrize("width", [1, 8])
-def test_scans_hand_over_between_chunks(width):
-    problem = scan_problem(6, width, 3 * 128 + 1)
-    assert_close(jax.jit(kernels.scan)(*problem), oracle.scan(*problem))
+def test_scans_hand_over_between_chunks_and_keep_documents_apart(width):
+    a, state, (x, dt, b, c) = scan_problem(6, width, steps := 17 * 128 + 1)
+    a, dt[5], x[5] = a / 30, 1e6, 0  # a state lasts for several chunks, and small rates follow a huge one
+    scan = functools.partial(jax.jit(kernels.scan), starts=np.arange(steps) == 300)
+    end, y = scan(a, state, (x, dt, b, c))
+    assert_close(y[:300], oracle.scan(a, state, [each[:300] for each in (x, dt, b, c)])[1])
+    assert_close((end, y[300:]), oracle.scan(a, 0 * state, [each[300:] for each in (x, dt, b, c)]))
+    dt[:300] += 0.37
+    assert_same(scan(a, state, (x, dt, b, c))[1][300:], y[300:])
 
 
 @pytest.mark.parametrize("first", [0, 70])
@@ -104,8 +112,11 @@ def test_exports_have_no_cpu_kernel_or_callback(tiny, shape):
     assert not [
         name for name in re.findall(r"custom_call @(\w+)", text) if "jssm" in name or "callback" in name
     ]
-    assert "precision = [HIGHEST, HIGHEST]" in text
-    assert "precision = [DEFAULT" not in text
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    exact = [line for line in products if "num_primitive_operations = 3" not in line]
+    assert len(exact) < len(products)
+    assert all("[HIGHEST, HIGHEST]" in line for line in exact)
+    assert bool(exact) == bool(nodes_of(model, Router))
 
 
 @pytest.mark.parametrize("forms", ["tuned", "accelerator"])

@@ -39,7 +39,7 @@ def logits_and_gradients(model, states):
         return jax.numpy.sin(logits).sum(), logits
 
     gradients, logits = jax.grad(loss, has_aux=True)(floats)
-    # A mesh may cut a matrix's planes into runs, and they are float16 here.
+    # A mesh may cut a matrix's planes into runs. The few that are floats are float16 here.
     return logits, [leaf for leaf in jax.tree.leaves(gradients) if leaf.dtype == np.float32]
 
 
