@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jssm.kernels.dispatch import run
 from jssm.kernels.kernel import Implementation, Kernel, lazy
-from jssm.kernels.partitioning import WHOLE, varying_alike
+from jssm.kernels.partitioning import WHOLE, mesh_of, varying_alike
 from jssm.kernels.segments import CONTINUED, Segments, finite_cotangent, quarantine, release
 from jssm.kernels.shapes import einsum, require_axes, require_shape, where_tokens, zero_padding
 from jssm.pytree import axes, pytree, static
@@ -146,10 +147,11 @@ def _written(state: State, k: Array, v: Array, position: Array, segments: Segmen
         forgotten = segments.starts.any() & (jnp.arange(slots, dtype=jnp.int32) < position)
         keys, values = (jnp.where(forgotten[None, :, None], 0, each) for each in state)
     target = jnp.where(kept, segments.positions(position, len(k)) % slots, slots)
-    # With indices that the heads share, XLA would transpose the whole cache before and after the scatter.
-    write = jax.vmap(lambda cached, at, new: cached.at[at].set(new, mode="drop"), (0, 0, 1))
-    targets = jnp.broadcast_to(target, (len(keys), len(target)))
-    return write(keys, targets, k), write(values, targets, v)
+    # Given a slice of the heads, XLA transposes the cache around a scatter of several tokens. Given indices,
+    # it divides the scatter among devices that each hold the whole cache, and then gathers that.
+    heads = slice(None) if mesh_of(state).size > 1 else np.arange(len(keys), dtype=np.int32)[:, None]
+    k, v = k.swapaxes(0, 1), v.swapaxes(0, 1)
+    return keys.at[heads, target].set(k, mode="drop"), values.at[heads, target].set(v, mode="drop")
 
 
 def _within(age: Array, window: int) -> Array:
