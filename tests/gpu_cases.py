@@ -1,4 +1,4 @@
-"""A small case or two of each GPU kernel, which the interpreter runs, `ptxas` compiles and a real card checks.
+"""Small cases of each GPU kernel, which the interpreter runs, `ptxas` compiles and a real card checks.
 
 Each is called as a user would call it, and is compared with the same call under `forms("plain")`.
 """

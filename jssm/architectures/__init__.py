@@ -4,6 +4,7 @@ import dataclasses
 import operator
 from collections.abc import Callable, Iterable
 
+import jax
 from jax.sharding import Mesh
 
 from jssm.architectures import falcon_h1, granite_hybrid, jamba, mamba, mamba2, nemotron_h, plamo2
@@ -18,7 +19,7 @@ from jssm.formats.gguf.splits import read_model_header
 from jssm.formats.meshes import MeshSource, find_mesh
 from jssm.formats.sources import Locator, Source
 from jssm.kernels.shapes import THREE_PASSES
-from jssm.machine import bytes_on_one_device, require_memory
+from jssm.machine import bytes_on_one_device, default_device, require_memory
 from jssm.model import Model
 
 BUILDERS: dict[str, Callable[[Checkpoint], Model]] = {
@@ -118,7 +119,8 @@ def load(
         + ", or more devices in the mesh's model axis" * uses_planes(devices)
     )
     try:
-        require_memory(bytes_on_one_device(shapes), "this model", advice)
+        with jax.default_device(devices.local_devices[0] if devices else default_device()):
+            require_memory(bytes_on_one_device(shapes), "this model", advice)
     except ValueError as error:
         raise ModelError(str(error)) from None
     return Placement(devices, dense).fill(model)

@@ -1,0 +1,1 @@
+"""What `check_device.py` checks and times."""
