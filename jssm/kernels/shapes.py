@@ -1,5 +1,7 @@
 """Checking, padding, masking and multiplying, as all kernels do them."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
@@ -67,4 +69,9 @@ def einsum(subscripts: str, *arrays: Array, compute_dtype: str | None = None) ->
         return jnp.einsum(subscripts, *arrays, precision="highest")
     if compute_dtype == THREE_PASSES:
         return jnp.einsum(subscripts, *arrays, precision=lax.DotAlgorithmPreset.BF16_BF16_F32_X3)
-    return jnp.einsum(subscripts, *(x.astype(compute_dtype) for x in arrays), preferred_element_type=dtype)
+
+    def on_cpu(*coarse: Array) -> Array:  # where XLA lacks this product of mixed types for some shapes
+        return jnp.einsum(subscripts, *(x.astype(dtype) for x in coarse))
+
+    natively = functools.partial(jnp.einsum, subscripts, preferred_element_type=dtype)
+    return lax.platform_dependent(*(x.astype(compute_dtype) for x in arrays), cpu=on_cpu, default=natively)

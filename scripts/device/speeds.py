@@ -16,6 +16,7 @@ from jssm.benchmark.compare import in_turn, timed
 from jssm.benchmark.workloads import Workload
 from jssm.formats.configs import configs
 from jssm.kernels.segments import Segments
+from jssm.model import State
 
 
 class Ceilings(NamedTuple):
@@ -88,7 +89,7 @@ def scans(prompt: int) -> Iterator[str]:
 
 
 def gradients(prompt: int) -> Iterator[str]:
-    def gradient(model: jssm.Model, state: jssm.State, tokens: jax.Array) -> object:
+    def gradient(model: jssm.Model, state: State, tokens: jax.Array) -> object:
         return jax.grad(lambda state: jssm.prefill(model, state, tokens)[1][0])(state)
 
     for shape in ("mamba2-2.7b", "mamba-2.8b"):
@@ -101,7 +102,8 @@ def experts(prompt: int) -> Iterator[str]:
     (block,) = filled("granite-4.0-h-tiny", "Q8_0", blocks=slice(1, 2)).blocks
     for tokens in (1, 64, prompt):
         arguments = block, None, normal(tokens, 1536), Segments.of(tokens, None, None)
-        yield f"one block of granite-4.0-h-tiny Q8_0, {tokens:,} tokens, {milliseconds(type(block).apply, *arguments)}"
+        time = milliseconds(type(block).apply, *arguments)
+        yield f"one block of granite-4.0-h-tiny Q8_0, {tokens:,} tokens, {time}"
 
 
 def attention(prompt: int) -> Iterator[str]:
@@ -117,5 +119,5 @@ def attention(prompt: int) -> Iterator[str]:
 
 def sampling(rows: int) -> Iterator[str]:
     keys, logits = jax.random.split(jax.random.key(0), rows), 3 * normal(rows, 100_352)
-    sample = jax.vmap(jssm.sample, (None, 0, 0))
-    yield f"top-k and top-p, {rows} rows, {milliseconds(sample, jssm.Sampling(top_k=40, top_p=0.9), keys, logits)}"
+    time = milliseconds(jax.vmap(jssm.sample, (None, 0, 0)), jssm.Sampling(top_k=40, top_p=0.9), keys, logits)
+    yield f"top-k and top-p, {rows} rows, {time}"
