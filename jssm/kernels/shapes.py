@@ -1,7 +1,5 @@
 """Checking, padding, masking and multiplying, as all kernels do them."""
 
-import functools
-
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
@@ -58,11 +56,12 @@ def where_tokens(kept: Bool[Array, " T"], array: Array, other: ArrayLike = 0) ->
     return jnp.where(jnp.expand_dims(kept, range(1, array.ndim)), array, jnp.asarray(other, array.dtype))
 
 
-def einsum(subscripts: str, *arrays: Array, compute_dtype: str | None = None) -> Array:
+def einsum(subscripts: str, *arrays: Array, compute_dtype: str | None = None, copy: bool = True) -> Array:
     """Multiply exactly, which accelerators do not by default, or after rounding to `compute_dtype`.
 
     Exact float32 is six passes of a TPU's matrix unit, and no work for a GPU's. `THREE_PASSES` splits each
-    factor into two bfloat16s, for an error of about 1e-5; a CPU multiplies exactly instead.
+    factor into two bfloat16s, for an error of about 1e-5; a CPU multiplies exactly instead. Without `copy`,
+    the matmul itself rounds: XLA would write a rounded copy of an array that lies in memory already.
     """
     dtype = arrays[-1].dtype
     if compute_dtype is None or dtype == jnp.float64:
@@ -70,8 +69,15 @@ def einsum(subscripts: str, *arrays: Array, compute_dtype: str | None = None) ->
     if compute_dtype == THREE_PASSES:
         return jnp.einsum(subscripts, *arrays, precision=lax.DotAlgorithmPreset.BF16_BF16_F32_X3)
 
-    def on_cpu(*coarse: Array) -> Array:  # where XLA lacks this product of mixed types for some shapes
-        return jnp.einsum(subscripts, *(x.astype(dtype) for x in coarse))
+    def rounded(*arrays: Array) -> list[Array]:
+        return [x.astype(compute_dtype) for x in arrays]
 
-    natively = functools.partial(jnp.einsum, subscripts, preferred_element_type=dtype)
-    return lax.platform_dependent(*(x.astype(compute_dtype) for x in arrays), cpu=on_cpu, default=natively)
+    def on_cpu(*arrays: Array) -> Array:  # where XLA lacks the product of mixed types for some shapes
+        return jnp.einsum(subscripts, *(x.astype(dtype) for x in rounded(*arrays)))
+
+    def natively(*arrays: Array) -> Array:
+        if not copy and compute_dtype == "bfloat16":
+            return jnp.einsum(subscripts, *arrays, precision=lax.DotAlgorithmPreset.BF16_BF16_F32)
+        return jnp.einsum(subscripts, *rounded(*arrays), preferred_element_type=dtype)
+
+    return lax.platform_dependent(*arrays, cpu=on_cpu, default=natively)
