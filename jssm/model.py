@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jssm.kernels.planes import Planes
 from jssm.kernels.segments import Segments
 from jssm.kernels.shapes import zero_padding
 from jssm.layers.base import Mixer, MixerState, Norm, Stream
 from jssm.layers.linear import Linear
-from jssm.pytree import axes, is_traced, pytree, static
+from jssm.pytree import axes, is_traced, nodes_of, pytree, static
 from jssm.sharding import constrain, with_auto_axes
 from jssm.summary import summarize_model
 
@@ -37,6 +39,9 @@ class Block:
     def apply(self, state: MixerState, h: Stream, segments: Segments) -> tuple[MixerState, Stream]:
         with jax.named_scope(type(self.mixer).__name__):
             state, y = self.mixer(constrain(self.norm, state), self.norm(h), segments)
+            if len(h) > 1 and nodes_of(self, Planes):
+                # Or XLA cuts each block's new state from its activations at the very end, and keeps them all.
+                state, y = lax.optimization_barrier((state, y))
             h += self.scale * (self.post_norm(y) if self.post_norm else y)
             return constrain(self.norm, (state, h))
 

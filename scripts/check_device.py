@@ -46,10 +46,9 @@ def tasks(form: str, shape: str, mesh: str | None, folder: Path, ceilings: speed
             f"{shape} {matrix_type}",
             functools.partial(speeds.whole_model, shape, matrix_type, mesh, prompt, ceilings),
         )
-    for operation in (speeds.scans, speeds.experts, speeds.gradients):
+    for operation in (speeds.scans, speeds.experts, speeds.attention, speeds.gradients):
         yield operation.__name__, functools.partial(operation, prompt)
-    if form == "xla":  # Pallas has no form of these
-        yield "attention", functools.partial(speeds.attention, prompt)
+    if form == "xla":
         yield "sampling", functools.partial(speeds.sampling, rows)
         yield from verdicts
 

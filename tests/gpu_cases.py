@@ -94,7 +94,19 @@ def step(in_place):
     )
 
 
+def attention(width, compute_dtype):
+    """Caches that are empty, filled into their second span, and wrapped around; and a row of padding."""
+
+    def function(cache, inputs, length):
+        return kernels.attend(cache, inputs, length, scale=0.1, operands=compute_dtype)
+
+    cache = kernels.Cache(*normal(2, 4, 1, 576, width), np.int32([0, 530, 576 + 70, 3]), sliding=True)
+    arguments = cache, (normal(4, 1, 3, width), *normal(2, 4, 1, 1, width)), np.int32([1, 1, 1, 0])
+    return Case({"attention_step"}, jax.vmap(function), arguments, TOLERANCES[compute_dtype])
+
+
 CASES = {
+    "attention": functools.partial(attention, 128, THREE_PASSES),
     "Q4_K matmul, split columns": functools.partial(matmul, "Q4_K", 72, 512, 3, THREE_PASSES),
     "Q6_K matmul, many tokens": functools.partial(matmul, "Q6_K", 136, 256, 130, ONE_PASS),
     "Q4_0 experts": functools.partial(experts, "Q4_0", THREE_PASSES),
@@ -110,6 +122,7 @@ FURTHER_CASES = {
     "BF16 experts": functools.partial(experts, "BF16", ONE_PASS),
     "F16 experts": functools.partial(experts, "F16", THREE_PASSES),
     "chunked scan, one pass, groups": functools.partial(scan, 4, 80, 256, 2, 70, ONE_PASS),
+    "attention, narrow": functools.partial(attention, 64, ONE_PASS),
     "step to a new state": functools.partial(step, False),
 }
 """These take too long for every run of the tests. `JSSM_ALL_CASES=1` adds them."""

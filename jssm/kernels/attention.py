@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from jssm.kernels.dispatch import run
+from jssm.kernels.gpu import on_hopper
 from jssm.kernels.kernel import Implementation, Kernel, lazy
 from jssm.kernels.partitioning import WHOLE, mesh_of, varying_alike
 from jssm.kernels.segments import CONTINUED, Segments, finite_cotangent, quarantine, release
@@ -19,6 +20,8 @@ from jssm.pytree import axes, pytree, static
 
 BLOCK = 256
 """Cached keys that the reference scores at once."""
+
+NO_SCORE = -1e30  # the top score before any key. With -inf, a difference of tops would be NaN
 
 Softmax = tuple[Array, Array, Array]
 """Over the keys so far: the top score, the sum of exp(score - top), and that sum weighting the values."""
@@ -134,7 +137,7 @@ def sliding_attention(
 def _among_new(
     q: Array, k: Array, v: Array, visible: Bool[Array, "T T"], compute_dtype: str | None
 ) -> Softmax:
-    nothing = jnp.full_like(q[..., 0], -1e30), jnp.zeros_like(q[..., 0]), jnp.zeros_like(q)
+    nothing = jnp.full_like(q[..., 0], NO_SCORE), jnp.zeros_like(q[..., 0]), jnp.zeros_like(q)
     return _absorb(nothing, q, k.swapaxes(0, 1), v.swapaxes(0, 1), visible, compute_dtype)
 
 
@@ -214,6 +217,7 @@ _ATTENTION = Kernel(
     "attention",
     sliding_attention,
     cpu=Implementation(lazy("cpu.ops.attention:sliding_attention")),
+    gpu=Implementation(on_hopper("attention:sliding_attention"), only_by_name=True),
     xla=Implementation(lazy("xla.attention:sliding_attention")),
     head_axes=((WHOLE, 0, Inputs._make([1, 1, 1, WHOLE, WHOLE])), (0, 1)),
 )

@@ -132,7 +132,10 @@ def log_decay(a: Array, delta: Float[Array, "*T H"]) -> Array:
     return (delta[..., None] if a.ndim == 2 else delta) * jnp.broadcast_to(a, delta.shape[:-1] + a.shape)
 
 
-def selective_scan(weights: Weights, state: State, inputs: Inputs, recur: Recurrence | None = None) -> Result:
+def selective_scan(
+    weights: Weights, state: State, inputs: Inputs, recur: Recurrence | None = None, recur_skips: bool = False
+) -> Result:
+    """An implementation may bring its own `recur`, which adds the skip connection itself if `recur_skips`."""
     (x, dt, b, c, gate, decay, segments), a = inputs, weights.a
     heads, width, size = require_axes("the state", state, "HPN")
     steps, groups, _ = require_axes("b", b, "TGN")
@@ -160,7 +163,8 @@ def selective_scan(weights: Weights, state: State, inputs: Inputs, recur: Recurr
         state, y = run_steps(only_finite(state), Steps(*tokens, segments.starts))
         state, y = release(state[None], reached[-1:])[0], zero_padding(release(y, reached), segments.length)
 
-    y += weights.skip[None, :, None] * x
+    if not recur_skips:
+        y += weights.skip[None, :, None] * x
     if gate is not None:
         require_shape("gate", gate, x.shape)
         y *= jax.nn.silu(zero_padding(gate, segments.length))

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -55,10 +55,24 @@ def normal(*shape: int) -> jax.Array:
     return jax.random.normal(jax.random.key(0), shape)
 
 
-def milliseconds(function: Callable[..., object], *arguments: object) -> str:
-    """Time calls that are queued together, so that waiting for the last counts for little."""
-    compiled, calls = jax.jit(function), 1 if jax.default_backend() == "cpu" else 10
-    (seconds,) = in_turn({"": timed(lambda: [compiled(*arguments) for _ in range(calls)])}, 3).values()
+def milliseconds(function: Callable[..., Any], first: object, *others: object, carried: bool = False) -> str:
+    """Time calls that are queued together, so that waiting for the last counts for little.
+
+    A `carried` first argument is a state, which each call updates in place.
+    """
+    compiled, calls = (
+        jax.jit(function, donate_argnums=(0,) * carried),
+        1 if jax.default_backend() == "cpu" else 10,
+    )
+
+    def run() -> object:
+        nonlocal first
+        for _ in range(calls):
+            result = compiled(first, *others)
+            first = result[0] if carried else first
+        return result
+
+    (seconds,) = in_turn({"": timed(run)}, 3).values()
     return f"{1000 * seconds / calls:.3f} ms"
 
 
@@ -107,14 +121,15 @@ def experts(prompt: int) -> Iterator[str]:
 
 
 def attention(prompt: int) -> Iterator[str]:
-    def attend(cache: kernels.Cache, inputs: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
-        return kernels.attend(cache, inputs, scale=0.1, operands="bfloat16")[1]
+    def attend(cache: kernels.Cache, inputs: tuple[jax.Array, jax.Array, jax.Array]) -> object:
+        return kernels.attend(cache, inputs, scale=0.1, operands="bfloat16")
 
     for rows, tokens in ((16, 1), (1, prompt // 2)):
         cached = normal(rows, 4, 2 * prompt, 128)
-        cache = kernels.Cache(cached, cached, jnp.full(rows, prompt), sliding=False)
+        cache = kernels.Cache(cached, -cached, jnp.full(rows, prompt), sliding=False)
         inputs = tuple(normal(rows, tokens, heads, 128) for heads in (12, 4, 4))
-        yield f"{rows} x {tokens:,} tokens after {prompt:,}, {milliseconds(jax.vmap(attend), cache, inputs)}"
+        time = milliseconds(jax.vmap(attend), cache, inputs, carried=True)
+        yield f"{rows} x {tokens:,} tokens after {prompt:,}, {time}"
 
 
 def sampling(rows: int) -> Iterator[str]:

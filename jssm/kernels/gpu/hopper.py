@@ -61,9 +61,13 @@ def opaque_zero() -> jax.Array:
     return lax.optimization_barrier(jnp.int32(0))
 
 
-def staging(count: int, columns: int) -> list[Any]:
-    """Ask for the shared memory that `staged` needs."""
-    return [gpu.SMEM((1, TILE, columns), jnp.bfloat16, transforms=swizzled(columns, jnp.bfloat16))] * count
+def staging(count: int, columns: int, like: int | None = None) -> list[Any]:
+    """Ask for the shared memory that `staged` needs.
+
+    Both operands of a product must be swizzled alike, so a tile can be laid out `like` a narrower one.
+    """
+    transforms = swizzled(like or columns, jnp.bfloat16)
+    return [gpu.SMEM((1, TILE, columns), jnp.bfloat16, transforms=transforms)] * count
 
 
 def staged(tiles: Terms, x: jax.Array) -> Terms:

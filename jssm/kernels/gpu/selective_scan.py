@@ -13,8 +13,9 @@ from jssm.kernels.selective_scan import Inputs, Result, State, Weights
 def selective_scan(weights: Weights, state: State, inputs: Inputs, *, in_place: bool = False) -> Result:
     if inputs.decay is not None or state.dtype != jnp.float32 or len(inputs.x) < 2 or not state.size:
         raise UncoveredError
-    form = chunked_scan if weights.a.ndim == 1 else stepwise_scan
-    return reference.selective_scan(weights, state, inputs, form.recurrence)
+    if weights.a.ndim == 1:
+        return reference.selective_scan(weights, state, inputs, chunked_scan.recurrence)
+    return reference.selective_scan(weights, state, inputs, stepwise_scan.recurrence, recur_skips=True)
 
 
 def backward(

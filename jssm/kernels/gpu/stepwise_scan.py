@@ -27,6 +27,7 @@ class Operands(NamedTuple):
     """The channels I are whole tiles, and T is whole chunks. The cotangents have the same shapes."""
 
     a: Float[Array, "I N"]
+    skip: Float[Array, " I"]
     state: Float[Array, "I N"]
     x: Float[Array, "T I"]
     delta: Float[Array, "T I"]
@@ -34,15 +35,16 @@ class Operands(NamedTuple):
 
 
 def recurrence(weights: Weights, state: State, tokens: Steps) -> Result:
+    """Give the last state, and S c + skip x for each token."""
     (channels, width, size), (x, delta, b, c, _, starts) = state.shape, tokens
     if width > 1 or b.shape[1] > 1 or size != STATE_SIZE:
         raise UncoveredError
     resets = jnp.zeros_like(b) if starts is None else where_tokens(starts, jnp.ones_like(b))
     # Padding has delta = 0, which leaves the state alone.
-    a, start = (pad_to_multiple(each, 0, TILE) for each in (weights.a, state[:, 0]))
+    a, skip, start = (pad_to_multiple(each, 0, TILE) for each in (weights.a, weights.skip, state[:, 0]))
     xs, deltas = (pad_to_multiple(pad_to_multiple(each, 0, CHUNK), 1, TILE) for each in (x[:, :, 0], delta))
     shared = pad_to_multiple(jnp.concatenate([b, c, resets], axis=1), 0, CHUNK)
-    end, y = _scan(Operands(a, start, xs, deltas, shared))
+    end, y = _scan(Operands(a, skip, start, xs, deltas, shared))
     return end[:channels, None], y[: len(x), :channels, None]
 
 
@@ -94,6 +96,7 @@ def _forward(operands: Operands, *, keep_states: bool) -> tuple[Array, Array, li
     def kernel(refs: Operands, end: Ref, y: Ref, states: list[Ref]) -> None:
         own = pallas.ds(lax.axis_index("tiles") * TILE, TILE)
         a, start = hopper.read(refs.a.at[own]), hopper.read(refs.state.at[own])
+        skip = hopper.read(refs.skip.at[own], PER_ROW)
 
         def advance(chunk: Array, blocks: Sequence[Ref], state: Array) -> Array:
             for kept in states:
@@ -102,10 +105,9 @@ def _forward(operands: Operands, *, keep_states: bool) -> tuple[Array, Array, li
             for t in range(CHUNK):
                 token = _Token.at(t, a, blocks)
                 state = token.advance(state)
-                ys.append((state * token.c).sum(axis=1))
-            for t, each in enumerate(
-                ys
-            ):  # a store is a barrier, which would keep the tokens from overlapping
+                ys.append((state * token.c).sum(axis=1) + skip * token.x)
+            # Each store is a barrier, which would keep the tokens from overlapping.
+            for t, each in enumerate(ys):
                 y[chunk * CHUNK + t, own] = each
             return state
 
@@ -121,7 +123,7 @@ def _forward(operands: Operands, *, keep_states: bool) -> tuple[Array, Array, li
 
 
 def _backward(residuals: tuple[Operands, Array], cotangents: tuple[Array, Array]) -> tuple[Operands]:
-    operands, states = residuals
+    (operands, states), (end_bar, y_bar) = residuals, cotangents
     chunks, tiles, size = len(states), len(operands.a) // TILE, operands.a.shape[1]
 
     def kernel(refs: Operands, states: Ref, end_bar: Ref, y_bar: Ref, bars: Operands) -> None:
@@ -158,13 +160,17 @@ def _backward(residuals: tuple[Operands, Array], cotangents: tuple[Array, Array]
         )
 
     by_tile = floats(tiles, len(operands.x), 2 * size)
-    results = (jax.tree.map(lambda x: floats(*x.shape), operands)._replace(shared=by_tile),)
+    results = (jax.tree.map(lambda x: floats(*x.shape), operands)._replace(skip=None, shared=by_tile),)
     (bars,) = hopper.launch(
-        kernel, (operands, states, *cotangents), results, name="stepwise_scan_backward", grid={"tiles": tiles}
+        kernel,
+        (operands, states, end_bar, y_bar),
+        results,
+        name="stepwise_scan_backward",
+        grid={"tiles": tiles},
     )
-    return (
-        bars._replace(shared=jnp.pad(bars.shared.sum(axis=0).reshape(-1, 2, size), ((0, 0), (0, 1), (0, 0)))),
-    )
+    shared_bar = jnp.pad(bars.shared.sum(axis=0).reshape(-1, 2, size), ((0, 0), (0, 1), (0, 0)))
+    skip_bar, x_bar = (y_bar * operands.x).sum(axis=0), bars.x + y_bar * operands.skip[None]
+    return (bars._replace(skip=skip_bar, x=x_bar, shared=shared_bar),)
 
 
 _scan.defvjp(_scan_keeping_states, _backward)
