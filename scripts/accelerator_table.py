@@ -8,11 +8,9 @@ Decode's bytes are over what it needs: the file's weights that a step uses, and 
 state.
 """
 
-import os
 import sys
 from pathlib import Path
 
-os.environ["JAX_PLATFORMS"] = "cpu"
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import math
@@ -95,6 +93,7 @@ def measure(case: Case, forms: str, precision: str) -> str:
     "--precision", type=click.Choice(["bfloat16", "float32"]), default="bfloat16", show_default=True
 )
 def main(shapes: tuple[str, ...], matrix_type: str, precision: str) -> None:
+    jax.config.update("jax_platforms", "cpu")
     print("| Program | XLA alone: bytes, launches | With Pallas |\n|---|---|---|")
     for case in [
         Case(shape, matrix_type, sequences) for shape in shapes for sequences in (1, 16, None)

@@ -4,11 +4,9 @@ pip install -e ".[h100]"
 python scripts/check_spills.py [SHAPE]...
 """
 
-import os
 import sys
 from pathlib import Path
 
-os.environ["JAX_PLATFORMS"] = "cpu"
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import collections
@@ -38,6 +36,7 @@ def decode_prefill_and_gradient(model: jssm.Model, state: State, tokens: jax.Arr
 @click.argument("shapes", nargs=-1, type=click.Choice(list(configs())))
 @click.option("--type", "types", multiple=True, default=["Q8_0", "Q4_K_M"], show_default=True)
 def main(shapes: tuple[str, ...], types: tuple[str, ...]) -> None:
+    jax.config.update("jax_platforms", "cpu")
     passed = True
     for shape, matrix_type, precision in itertools.product(
         shapes or configs(), types, ("bfloat16", "float32")

@@ -70,15 +70,15 @@ def _kernel(q: Any, new: Any, counts: Ref, cache: Any, _: Any, results: Any, *sc
 
     def absorb(block: jax.Array, blocks: Any, softmax: Softmax) -> Softmax:
         (keys, values, q), (old_top, totals, y) = blocks, softmax
-        keys, values = (gpu.load(each, layout=hopper.TENSOR_CORE) for each in (keys, values))
-        scores = product((hopper.terms(keys, len(q)), transposed(q)))
+        values = staged(scratch[0], gpu.load(values, layout=hopper.TENSOR_CORE))
+        scores = product((hopper.terms(gpu.load(keys, layout=hopper.TENSOR_CORE), len(q)), transposed(q)))
         slot = (
             first + block * TILE + gpu.broadcasted_iota(jnp.int32, scores.shape, 0, layout=hopper.TENSOR_CORE)
         )
         scores = jnp.where(slot < filled, scores, -jnp.inf)
         top = jnp.maximum(old_top, scores.max(axis=0))
         shares, fade = jnp.exp(scores - hopper.along_columns(top, scores.shape)), jnp.exp(old_top - top)
-        added = transposed(staged(scratch[0], values)), staged(scratch[1], shares)
+        added = transposed(values), staged(scratch[1], shares)
         totals = hopper.along_columns(fade, totals.shape) * totals + shares
         return top, totals, product(added, plus=hopper.along_columns(fade, y.shape) * y)
 
