@@ -25,10 +25,10 @@ class Budget:
         self.row_bytes = functools.cache(lambda capacity: bytes_of(shape(capacity)))
         replicas = model.mesh.shape.get(DATA, 1) if model.mesh else 1
         with beside(model.norm):
-            free, platform = free_memory(), default_device().platform
+            free, self.platform = free_memory(), default_device().platform
         self._memory = agreed(free) * replicas // 3  # a batch is held twice while it changes size
         self.prefix_memory = self._memory // 3 if prefix_memory is None else prefix_memory
-        self.most_rows = batch_size or (MOST_ROWS_ON_CPU if platform == "cpu" else MOST_ROWS)
+        self.most_rows = batch_size or (MOST_ROWS_ON_CPU if self.platform == "cpu" else MOST_ROWS)
         self._most_slots = max((cache.keys.shape[-2] for cache in caches_of(shape(2**30))), default=1)
 
     def capacity(self, tokens: int) -> int:

@@ -137,9 +137,7 @@ class Scheduler:
 
     def _stages(self, outputs: Iterable[Output]) -> Stages | None:
         """Tell an accelerator which stages of sampling some rows use. A CPU branches, and needs none."""
-        mesh = self._model.mesh
-        platform = mesh.devices.flat[0].platform if mesh else jax.default_backend()
-        if platform == "cpu" and current_forms.value in ("tuned", "plain"):
+        if self._budget.platform == "cpu" and current_forms.value in ("tuned", "plain"):
             return None
         return Stages.used_by(each.job.settings.sampling for each in outputs)
 

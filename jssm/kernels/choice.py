@@ -29,7 +29,7 @@ def forms(name: str) -> contextlib.AbstractContextManager[object]:
     tuned        those for the platform: the default
     plain        the `jax.numpy` references
     accelerator  those in plain XLA that a GPU or TPU gets, even on a CPU; `load` packs weights for them too
-    pallas       the same, with the Pallas kernel for Mamba-1's scan on a TPU
+    pallas       the same, with the Pallas kernels for Hopper GPUs and TPUs, which have not yet run on one
     """
     return current_forms(_known_forms(name, "forms"))
 
