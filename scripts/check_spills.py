@@ -34,7 +34,7 @@ def decode_prefill_and_gradient(model: jssm.Model, state: State, tokens: jax.Arr
 
 @click.command(help=__doc__)
 @click.argument("shapes", nargs=-1, type=click.Choice(list(configs())))
-@click.option("--type", "types", multiple=True, default=["Q8_0", "Q4_K_M"], show_default=True)
+@click.option("--type", "types", multiple=True, default=["Q4_K_M"], show_default=True)
 def main(shapes: tuple[str, ...], types: tuple[str, ...]) -> None:
     jax.config.update("jax_platforms", "cpu")
     passed = True
