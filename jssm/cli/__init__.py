@@ -6,7 +6,7 @@ import signal
 
 import click
 
-from jssm.cli import analyze, batch, bench, generate, inspect, score
+from jssm.cli import analyze, batch, bench, embed, generate, inspect, score
 from jssm.errors import ModelError
 
 
@@ -31,7 +31,15 @@ def _printable(message: str) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[generate.generate, batch.batch, score.score, analyze.analyze, inspect.inspect, bench.bench],
+    commands=[
+        generate.generate,
+        batch.batch,
+        score.score,
+        embed.embed,
+        analyze.analyze,
+        inspect.inspect,
+        bench.bench,
+    ],
 )
 @click.version_option(package_name="jssm")
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What `batch` and `score` share: from rows to records, with progress and resumption."""
+"""What `batch`, `score` and `embed` share: from rows to records, with progress and resumption."""
 
 import collections
 import contextlib
@@ -20,9 +20,9 @@ from tqdm import tqdm
 from jssm.cli import inputs
 from jssm.cli.batches import resuming
 from jssm.cli.batches.columns import Fields
-from jssm.cli.batches.records import RecordWriter
+from jssm.cli.batches.records import RecordWriter, has_failed
+from jssm.cli.plans import failure
 from jssm.cli.tasks import BAD_ROW, Task, Work
-from jssm.engine.requests import Job
 from jssm.machine import agreed_flags
 
 
@@ -40,7 +40,9 @@ def process(
     form: str | None,
     encoding: str,
     quiet: bool,
+    writing: contextlib.AbstractContextManager[RecordWriter] | None = None,
 ) -> None:
+    """Write the records to `output`, or else to what `writing` opens, or else to standard output."""
     is_first = not jax.process_index()  # all processes do the work, and the first writes it down
     has_contents = is_first and output is not None and _has_contents(output, source)
     with contextlib.ExitStack() as stack:
@@ -60,9 +62,10 @@ def process(
             kept = file.resume(task.key for task in tasks())
         kept = agreed_flags(np.array(kept, bool)).tolist()
 
-        writer = file or RecordWriter(
-            sys.stdout.buffer if is_first else stack.enter_context(open(os.devnull, "wb"))
-        )
+        if not is_first:
+            writer = RecordWriter(stack.enter_context(open(os.devnull, "wb")))
+        else:
+            writer = stack.enter_context(writing) if writing else file or RecordWriter(sys.stdout.buffer)
         wanted = itertools.chain((not each for each in kept), itertools.repeat(True))
         tally = _Tally(sum(kept), file.kept_failures if file else 0)
         steps = _answer(work, itertools.compress(tasks(), wanted), writer, tally)
@@ -75,9 +78,8 @@ def process(
     if not tally.records:
         click.echo("The input has no rows.", err=True)
     if tally.errors:
-        raise click.ClickException(
-            f'{tally.errors} of {tally.records} rows failed: see the records with "error"'
-        )
+        advice = "their vectors are NaN" if writing else 'see the records with "error"'
+        raise click.ClickException(f"{tally.errors} of {tally.records} rows failed: {advice}")
 
 
 def _has_contents(output: Path, source: BinaryIO) -> bool:
@@ -115,16 +117,16 @@ def _answer(work: Work, tasks: Iterable[Task], writer: RecordWriter, tally: _Tal
         while unwritten and unwritten[0].key.line in results:
             task = unwritten.popleft()
             writer.write(task.key, task.copied | (result := results.pop(task.key.line)))
-            tally.records, tally.errors = tally.records + 1, tally.errors + ("error" in result)
+            tally.records, tally.errors = tally.records + 1, tally.errors + has_failed(result)
 
-    def jobs() -> Iterator[Job]:
+    def jobs() -> Iterator[object]:
         indices = itertools.count()
         for task in tasks:
             unwritten.append(task)
             try:
                 job = work.job(task)
             except BAD_ROW as error:
-                finish(task, {"error": str(error)})
+                finish(task, failure(task.prompt, str(error)))
             else:
                 running[next(indices)] = task
                 yield job

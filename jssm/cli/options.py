@@ -76,7 +76,7 @@ def _text_of_file(path: str) -> str:
 
 def _json_object(text: str) -> Values:
     if not isinstance(value := json.loads(text), dict):
-        raise click.BadParameter('it must be a JSON object, such as {"enable_thinking": false}')
+        raise click.BadParameter('it must be a JSON object, such as {"name": 1}')
     return value
 
 
@@ -178,6 +178,12 @@ generation = group(
     ),
     click.option("--min-p", type=float, help="Drop tokens less likely than this times the likeliest."),
     click.option("--repetition-penalty", type=float, help="Above 1, discourage tokens already in the text."),
+    click.option("--presence-penalty", type=float, help="Take this off the logit of each token made so far."),
+    click.option("--frequency-penalty", type=float, help="The same, for each time that it was made."),
+    click.option(
+        "--logit-bias", type=_json_object, metavar="JSON", help='Add to logits, by token id: {"5": -100}.'
+    ),
+    click.option("--min-new-tokens", type=int, help="Do not end before so many tokens."),
     click.option(
         "--seed",
         type=click.IntRange(0, 2**32 - 1),

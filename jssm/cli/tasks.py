@@ -9,7 +9,7 @@ from jssm.cli.batches import records
 from jssm.cli.batches.columns import Columns, Fields, Row
 from jssm.engine.engine import Engine
 from jssm.engine.repeats import Repeats
-from jssm.engine.requests import Job, as_integer
+from jssm.engine.requests import as_integer
 from jssm.errors import ModelError
 from jssm.formats.gguf.fingerprint import fingerprint
 from jssm.formats.gguf.origin import origin_of
@@ -35,15 +35,15 @@ class Work:
     columns: Columns
     options: object  # all others that bear on a record
     first_version_options: list[object] | None  # as version 1 listed them; None if it lacked one of them
-    prepare: Callable[[Any, Fields], Job]
-    run: Callable[[Iterable[Job]], Iterator[tuple[int, Fields | None]]]  # None while a job goes on
+    prepare: Callable[[Any, Fields], Any]  # gives a job, in whatever form `run` takes
+    run: Callable[[Iterable[Any]], Iterator[tuple[int, Fields | None]]]  # None while a job goes on
     seeds_repeats: bool = False
 
     def tasks(self, rows: Iterable[Row]) -> Iterator[Task]:
         repeats = Repeats()
         return (self._task(row, repeats) for row in rows)
 
-    def job(self, task: Task) -> Job:
+    def job(self, task: Task) -> Any:
         if task.error:
             raise ValueError(task.error)
         return self.prepare(task.prompt, task.settings)

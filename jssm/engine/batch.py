@@ -35,9 +35,9 @@ class Batch:
         if not self.state:
             self.state, self.decode_state = _repeated(self._model, state, decode_state, len(self.owners))
         else:
-            self.state, self.decode_state = _with_row(
-                self._model, (self.state, self.decode_state), state, decode_state, row
-            )
+            others = self.state, self.decode_state.able_to_join(decode_state)
+            decode_state = decode_state.able_to_join(self.decode_state)
+            self.state, self.decode_state = _with_row(self._model, others, state, decode_state, row)
         self.owners[row] = owner
 
     def state_in(self, row: int) -> State:

@@ -12,6 +12,7 @@ import numpy as np
 
 from jssm.architectures import load
 from jssm.engine.budget import Budget
+from jssm.engine.embedding import POOLINGS, embed_each
 from jssm.engine.encoding import PromptEncoder, is_chat
 from jssm.engine.outputs import NOT_FINITE
 from jssm.engine.repeats import Repeats
@@ -82,7 +83,7 @@ class Engine:
 
     def __getstate__(self) -> dict[str, Any]:
         """Weights go as NumPy arrays, which unpickle without JAX. A model on a mesh is loaded again."""
-        made_again = "model", "_auto_model", "tokenizer", "_detokenizer", "_budget"
+        made_again = "model", "_auto_model", "tokenizer", "detokenizer", "_budget"
         fields = {name: value for name, value in vars(self).items() if name not in made_again}
         if (mesh := self.model.mesh) and not isinstance(self._source, Model):
             return fields | {
@@ -112,7 +113,8 @@ class Engine:
         return on_auto_mesh(self.model)
 
     @functools.cached_property
-    def _detokenizer(self) -> Detokenizer:
+    def detokenizer(self) -> Detokenizer:
+        """What spells tokens, even for a vocabulary that jssm cannot encode with."""
         if self._given_tokenizer or "tokenizer" in vars(self):
             return self.tokenizer
         return Detokenizer(origin_of(self.model).vouched("tokenizer.ggml."))
@@ -124,19 +126,25 @@ class Engine:
     def generate(
         self, prompts: Iterable[Prompt | Request], max_new_tokens: int = 128, **settings: object
     ) -> list[Completion]:
-        """Give one completion for each prompt, in order. Without a seed, each repeat is a fresh sample."""
+        """Give one completion for each prompt, in order, or its `n` in turn. Without a seed, repeats differ.
+
+        If any fails, the others are finished first, and all are in the `results` of the `ModelError`.
+        """
         jobs = list(self._jobs(prompts, settings | {"max_new_tokens": max_new_tokens}))
         # Long answers go first, so that the batch does not end with one of them alone.
         order = sorted(range(len(jobs)), key=lambda i: -jobs[i].settings.max_new_tokens)
-        parts: list[list[Completion]] = [[] for _ in jobs]
+        parts = collections.defaultdict(list)
         for index, part in self._schedule(jobs[i] for i in order):
-            parts[order[index]].append(_without_error(part))
-        return list(map(Completion.join, parts))
+            parts[order[index], part.sample].append(part)
+        completions = [Completion.join(parts[key]) for key in sorted(parts)]
+        if cause := next((each.error for each in completions if each.error), None):
+            raise ModelError(cause, results=completions)
+        return completions
 
     def stream(
         self, prompt: Prompt | Request, max_new_tokens: int = 128, **settings: object
     ) -> Iterator[Completion]:
-        """Give one completion in parts, as it is made."""
+        """Give one completion in parts, as it is made. With `n`, each part says which `sample` it is of."""
         job = self.prepare(prompt, max_new_tokens=max_new_tokens, **settings)
         return (_without_error(part) for _, part in self._schedule([job]))
 
@@ -163,19 +171,38 @@ class Engine:
             raise ValueError(f"there are {len(texts)} texts, but {len(contexts)} contexts")
         jobs = [self.prepare_score(*pair, **settings) for pair in zip(texts, contexts, strict=True)]
         scores = list(self.run_scores(jobs))
-        if any(np.isnan(score.logprob) for score in scores):
-            raise ModelError(NOT_FINITE)
         pairs = zip(scores, texts, strict=True)
-        return [
-            dataclasses.replace(score, text=text) if isinstance(text, str) else score for score, text in pairs
+        scores = [
+            dataclasses.replace(each, text=text) if isinstance(text, str) else each for each, text in pairs
         ]
+        if any(np.isnan(score.logprob) for score in scores):
+            raise ModelError(NOT_FINITE, results=scores)
+        return scores
+
+    def embed(self, texts: Iterable[Prompt], pooling: str = "last", **settings: object) -> np.ndarray:
+        """Give a row for each text: the final hidden state after the norm, of its "last" token or the "mean".
+
+        The other settings are those of `score`.
+        """
+        jobs = [self.prepare_embedding(text, pooling=pooling, **settings) for text in _several(texts)]
+        vectors = np.array(list(self.run_embeddings(jobs)), np.float32).reshape(
+            -1, self.model.embedding.shape[1]
+        )
+        if not np.isfinite(vectors).all():
+            raise ModelError(NOT_FINITE, results=vectors)
+        return vectors
 
     def run_scores(self, jobs: Iterable[Job]) -> Iterator[Score]:
         """Give scores for any number of jobs from `prepare_score`, in order."""
         require_own_runtime()
         return under_auto_mesh(
-            score_each(self._auto_model, self._detokenizer, self._budget, jobs, self.counts)
+            score_each(self._auto_model, self.detokenizer, self._budget, jobs, self.counts)
         )
+
+    def run_embeddings(self, jobs: Iterable[Job]) -> Iterator[np.ndarray]:
+        """Give vectors for any number of jobs from `prepare_embedding`, in order."""
+        require_own_runtime()
+        return under_auto_mesh(embed_each(self._auto_model, self._budget, jobs, self.counts))
 
     def prepare(self, prompt: Prompt | Request, /, **settings: object) -> Job:
         """Check and tokenize a request for `run`."""
@@ -188,8 +215,12 @@ class Engine:
         else:
             job = _resuming(start, encoder.encode_after(start.tokens, prompt))
         job = dataclasses.replace(job, settings=Settings.of(**settings), context=max(len(job.tokens) - 1, 0))
-        if job.settings.stop and not self._detokenizer.has_vocabulary:
+        if job.settings.stop and not self.detokenizer.has_vocabulary:
             raise ValueError("stop needs text, and this model has no vocabulary that jssm reads")
+        if unknown := [token for token in job.settings.logit_bias if token >= self.model.vocabulary_size]:
+            raise ValueError(
+                f"logit_bias has token {unknown[0]}, outside the vocabulary of {self.model.vocabulary_size}"
+            )
         self._require_room(job.before + len(job.tokens), room(job))
         return job
 
@@ -198,10 +229,19 @@ class Engine:
         require_known(settings, FRAMING)
         encoder = self._encoder(settings, text, context)
         tokens, given = (encoder.encode(text), 0) if context is None else encoder.encode_pair(context, text)
-        if context is not None and not given and self._detokenizer.bos_id is not None:
-            tokens = np.insert(tokens, 0, self._detokenizer.bos_id)  # so that the first token is scored too
+        if context is not None and not given and self.detokenizer.bos_id is not None:
+            tokens = np.insert(tokens, 0, self.detokenizer.bos_id)  # so that the first token is scored too
         self._require_room(len(tokens) - 1, len(tokens))
         return Job(tokens, context=max(given - 1, 0))
+
+    def prepare_embedding(self, text: Prompt, /, pooling: object = "last", **settings: object) -> Job:
+        """Check and tokenize a text for `run_embeddings`."""
+        require_known(settings, ("pooling", *FRAMING))
+        if pooling not in POOLINGS:
+            raise ValueError(f'pooling must be "last" or "mean", not {pooling!r:.40}')
+        tokens = self._or_bos(self._encoder(settings, text).encode(text))
+        self._require_room(len(tokens), len(tokens))
+        return Job(tokens, context=len(tokens) - 1 if pooling == "last" else 0)
 
     def _jobs(self, prompts: Iterable[Prompt | Request | Job], settings: dict[str, Any]) -> Iterator[Job]:
         settings, repeats = self._with_snapshot(settings), Repeats()
@@ -218,7 +258,7 @@ class Engine:
     def _schedule(self, jobs: Iterable[Job]) -> Iterator[tuple[int, Completion]]:
         require_own_runtime()
         scheduler = Scheduler(
-            self._auto_model, self._detokenizer, self._budget, jobs, self.counts, self._speculate
+            self._auto_model, self.detokenizer, self._budget, jobs, self.counts, self._speculate
         )
         return under_auto_mesh(scheduler.run())
 
@@ -230,9 +270,9 @@ class Engine:
     def _or_bos(self, tokens: np.ndarray) -> np.ndarray:
         if len(tokens):
             return tokens
-        if self._detokenizer.bos_id is None:
+        if self.detokenizer.bos_id is None:
             raise ValueError("the prompt is empty, and this model has no BOS token to start from")
-        return np.array([self._detokenizer.bos_id], np.int32)
+        return np.array([self.detokenizer.bos_id], np.int32)
 
     def _require_room(self, fed: int, capacity: int) -> None:
         if fed > (self.model.max_length or fed):

@@ -1,8 +1,8 @@
 """One sequence's chosen tokens, as the parts of its completion."""
 
-from collections.abc import Sequence
 from typing import Any
 
+from jssm.engine.decoding import Draw
 from jssm.engine.requests import Completion, Job
 from jssm.kernels.sampling import NO_TOKEN
 from jssm.model import past_max_length
@@ -14,8 +14,10 @@ NOT_FINITE = "the model gave logits that are not finite: its weights are probabl
 class Output:
     """Text that may be the start of a stop string is held back until that is known."""
 
-    def __init__(self, index: int, job: Job, tokenizer: Detokenizer, max_length: int | None) -> None:
-        self.index, self.job = index, job
+    def __init__(
+        self, index: int, sample: int, job: Job, tokenizer: Detokenizer, max_length: int | None
+    ) -> None:
+        self.index, self.sample, self.job = index, sample, job
         self.tokens: list[int] = []
         self.stopped: Any = None
         self._ends, self._held = tokenizer.end_ids, ""
@@ -29,17 +31,19 @@ class Output:
     def remaining(self) -> int:
         return self._most - len(self.tokens)
 
-    def add(self, tokens: Sequence[int], logprobs: Sequence[float]) -> Completion:
-        """Tokens that follow a stop are dropped."""
+    def add(self, draws: Draw) -> Completion:
+        """Take this sequence's draws, on the host. Those that follow a stop are dropped."""
         settings, error = self.job.settings, None
         text, before, stops = self._held, len(self.tokens), settings.stop
-        for token in tokens[: self.remaining]:
+        for token in draws.token[: self.remaining].tolist():
             if token == NO_TOKEN or token in self._ends:
                 self.stopped, error = ("error", NOT_FINITE) if token == NO_TOKEN else ("end", None)
                 break
             self.tokens.append(token)
-            text += self._decoder.feed([token])
-            if found := [text.index(stop) for stop in stops if stop in text]:
+            known, text = len(text), text + self._decoder.feed([token])
+            # Only a stop string that this token completes counts: min_new_tokens may have passed one over.
+            places = (text.find(stop, max(known - len(stop) + 1, 0)) for stop in stops)
+            if (found := [i for i in places if i >= 0]) and len(self.tokens) >= settings.min_new_tokens:
                 text, self.stopped = text[: min(found)], "stop"
                 break
         if not self.stopped and not self.remaining:
@@ -55,5 +59,20 @@ class Output:
         elif self.stopped != "stop" and not settings.keep_state:  # whoever resumes finishes the character
             text += self._decoder.feed([], final=True)
         kept = self.tokens[before:]
-        kept_logprobs = list(logprobs[: len(kept)]) if settings.logprobs else None
-        return Completion(text, kept, self.stopped, kept_logprobs, error=error)
+        return Completion(
+            text,
+            kept,
+            self.stopped,
+            draws.logprob[: len(kept)].tolist() if settings.logprobs else None,
+            error=error,
+            top_logprobs=self._likeliest(draws, len(kept)),
+            sample=self.sample,
+            prompt_tokens=len(self.job.tokens),
+        )
+
+    def _likeliest(self, draws: Draw, steps: int) -> list[dict[int, float]] | None:
+        if not (count := self.job.settings.top_logprobs):
+            return None
+        assert draws.top is not None
+        tokens, logprobs = (each[:steps, :count].tolist() for each in draws.top)
+        return [dict(zip(*each, strict=True)) for each in zip(tokens, logprobs, strict=True)]

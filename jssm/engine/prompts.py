@@ -39,6 +39,7 @@ class Queue:
         self._prefixes = Prefixes(budget.prefix_memory)
         self._window: collections.deque[tuple[Job, list[int]]] = collections.deque()
         self._tokens = self._capacity = 0
+        self.samples = 0  # that the waiting jobs ask for
         self.state: State = ()
         self._look_ahead()
 
@@ -51,7 +52,7 @@ class Queue:
     def read_next(self, capacity: int, drop: int = 0) -> Iterator[Bucket]:
         """Feed the first job's tokens, but for the last `drop`. A kept prefix gives no buckets."""
         job, block_hashes = self._window.popleft()
-        self._tokens -= len(job.tokens)
+        self._tokens, self.samples = self._tokens - len(job.tokens), self.samples - job.settings.n
         self._look_ahead()
         known, source = self._prefixes.claim(block_hashes)
         spare, self._capacity = self.state if capacity == self._capacity else None, capacity
@@ -62,6 +63,12 @@ class Queue:
             self._keep(block_hashes[fork // GRAIN - 1], self._budget.capacity(job.before + fork))
             known = fork
         yield from self._read(job.tokens[: len(job.tokens) - drop], known)
+
+    def state_with(self, capacity: int) -> State:
+        """Give the state after the last prompt, for a batch whose capacity may have changed since."""
+        if capacity != self._capacity:
+            self.state, self._capacity = _restart(self._model, None, self.state, capacity), capacity
+        return self.state
 
     def _read(self, tokens: np.ndarray, first: int) -> Iterator[Bucket]:
         last = None
@@ -79,7 +86,29 @@ class Queue:
         while len(self) < WINDOW_JOBS and self._tokens < WINDOW_TOKENS and (job := next(self._jobs, None)):
             self._window.append((job, block_hashes := block_hashes_of(job)))
             self._prefixes.expect(block_hashes)
-            self._tokens += len(job.tokens)
+            self._tokens, self.samples = self._tokens + len(job.tokens), self.samples + job.settings.n
+
+
+def read_each(
+    model: Model, budget: Budget, jobs: Iterable[Job], counts: collections.Counter[str], drop: int = 0
+) -> Iterator[tuple[Job, Iterator[tuple[Bucket, slice]]]]:
+    """Feed the jobs in order, but for their last `drop` tokens.
+
+    Each comes with its buckets that have tokens after its context, and where those lie in them.
+    """
+    queue, capacity = Queue(model, budget, jobs), 0
+
+    def after_context(job: Job) -> Iterator[tuple[Bucket, slice]]:
+        for bucket in queue.read_next(capacity, drop):
+            counts["prompt tokens fed"] += bucket.length
+            if (first := max(job.context - bucket.first, 0)) < bucket.length:
+                yield bucket, slice(first, bucket.length)
+        counts["prompt tokens"] += len(job.tokens)
+
+    while job := next(iter(queue), None):
+        if budget.capacity(len(job.tokens)) > capacity:
+            capacity = budget.capacity(max(len(each.tokens) for each in queue))
+        yield job, after_context(job)
 
 
 _feed = jax.jit(passes.hidden, donate_argnums=1)

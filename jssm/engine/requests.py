@@ -1,11 +1,13 @@
 """What is asked of an `Engine`, and what it answers."""
 
 import dataclasses
+import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
+import xxhash
 
 from jssm.formats.states import Snapshot
 from jssm.kernels.sampling import Sampling
@@ -15,7 +17,8 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 SAMPLING = tuple(field.name for field in dataclasses.fields(Sampling))
 TEMPLATE_VARIABLES = "tools", "enable_thinking", "add_generation_prompt", "continue_final_message"
 FRAMING = ("parse_special", "chat_template_kwargs", *TEMPLATE_VARIABLES)
-MOST_TOKENS = 2**31 - 1
+INTEGERS = "max_new_tokens", "min_new_tokens", "seed", "top_k", "n", "top_logprobs"
+MOST_TOKENS, MOST_SAMPLES, MOST_TOP_LOGPROBS = 2**31 - 1, 4096, 20
 
 
 class Request:
@@ -36,31 +39,53 @@ class Settings:
     stop: tuple[str, ...] = ()  # the text ends before the first of these
     logprobs: bool = False
     keep_state: bool = False
+    n: int = 1  # samples, from one reading of the prompt
+    top_logprobs: int = 0
+    min_new_tokens: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, **given: Any) -> "Settings":
         """Take these fields and those of `Sampling`, or raise an error that names the one at fault."""
         require_known(given, SETTINGS)
-        given |= {
-            name: as_integer(given[name]) for name in ("max_new_tokens", "seed", "top_k") if name in given
-        }
+        given |= {name: as_integer(given[name]) for name in INTEGERS if name in given}
         sampling = Sampling(**{name: given.pop(name) for name in SAMPLING if name in given}).checked()
         raw = cls(sampling, **given)
         stop: Any = [raw.stop] if isinstance(raw.stop, str) else raw.stop or ()
         texts = isinstance(stop, list | tuple) and all(isinstance(text, str) and text for text in stop)
+        most = min(raw.max_new_tokens, MOST_TOKENS) if _is_count(raw.max_new_tokens) else 0
         limits = {
             "max_new_tokens": (_is_count(raw.max_new_tokens), "an integer, 0 or more"),
-            "seed": (
-                _is_count(seed := 0 if raw.seed is None else raw.seed) and seed < 2**32,
-                "an integer from 0 to 2^32 - 1",
-            ),
+            "seed": (raw.seed is None or _is_count(raw.seed, 2**32 - 1), "an integer from 0 to 2^32 - 1"),
             "stop": (texts, "a string or a list of them, none empty"),
             "logprobs": (isinstance(raw.logprobs, bool), "true or false"),
+            "n": (_is_count(raw.n, MOST_SAMPLES) and raw.n, f"an integer from 1 to {MOST_SAMPLES:,}"),
+            "top_logprobs": (
+                _is_count(raw.top_logprobs, MOST_TOP_LOGPROBS),
+                f"an integer from 0 to {MOST_TOP_LOGPROBS}",
+            ),
+            "min_new_tokens": (
+                _is_count(raw.min_new_tokens, most),
+                f"an integer from 0 to max_new_tokens ({most})",
+            ),
+            "presence_penalty": (_is_within(raw.presence_penalty, 2), "a number from -2 to 2"),
+            "frequency_penalty": (_is_within(raw.frequency_penalty, 2), "a number from -2 to 2"),
+            "logit_bias": (_is_bias(raw.logit_bias), "a mapping from token ids to numbers from -100 to 100"),
         }
         for name, (holds, needed) in limits.items():
             if not holds:
                 raise ValueError(f"{name} must be {needed}, not {getattr(raw, name)!r:.40}")
-        return dataclasses.replace(raw, stop=tuple(stop), max_new_tokens=min(raw.max_new_tokens, MOST_TOKENS))
+        bias = {int(token): float(value) for token, value in raw.logit_bias.items()}
+        logprobs = raw.logprobs or raw.top_logprobs > 0
+        return dataclasses.replace(
+            raw, stop=tuple(stop), max_new_tokens=most, logprobs=logprobs, logit_bias=bias
+        )
+
+    @property
+    def adjusts_logits(self) -> bool:
+        return bool(self.min_new_tokens or self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
 
 SETTINGS = (*SAMPLING, *(field.name for field in dataclasses.fields(Settings)[1:]), *FRAMING)
@@ -116,8 +141,20 @@ def as_integer(value: object) -> object:
     return int(value) if isinstance(value, float | np.floating) and float(value).is_integer() else value
 
 
-def _is_count(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 0
+def _is_count(value: object, most: float = math.inf) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and 0 <= int(value) <= most
+
+
+def _is_within(value: Any, limit: float) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and -limit <= value <= limit
+
+
+def _is_bias(value: object) -> bool:
+    """JSON writes the ids as strings."""
+    return isinstance(value, Mapping) and all(
+        (_is_count(token) or (isinstance(token, str) and token.isdecimal())) and _is_within(bias, 100)
+        for token, bias in value.items()
+    )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,6 +177,11 @@ class Job:
     def seed(self) -> int:
         return self.default_seed if self.settings.seed is None else self.settings.seed
 
+    def of_sample(self, sample: int) -> "Job":
+        """Give the job of one of the `n` samples. The first is what the job would give alone."""
+        seed = xxhash.xxh32_intdigest(f"sample {sample}".encode(), seed=self.seed) if sample else self.seed
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, n=1, seed=seed))
+
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
@@ -151,16 +193,18 @@ class Completion:
     logprobs: list[float] | None = None  # of `tokens`, before any sampling setting
     state: Snapshot | None = dataclasses.field(default=None, compare=False, repr=False)
     error: str | None = None  # the cause, if `stopped` is "error"
+    top_logprobs: list[dict[int, float]] | None = None  # for each of `tokens`, the likeliest there, in order
+    sample: int = 0  # which of a request's `n` this is
+    prompt_tokens: int = dataclasses.field(default=0, compare=False)  # those of a given state left out
 
     @classmethod
     def join(cls, parts: Sequence["Completion"]) -> "Completion":
-        logprobs = [each for part in parts for each in part.logprobs or ()]
-        return dataclasses.replace(
-            parts[-1],
-            text="".join(part.text for part in parts),
-            tokens=[token for part in parts for token in part.tokens],
-            logprobs=None if parts[-1].logprobs is None else logprobs,
-        )
+        def joined(name: str) -> Any:
+            lists = [getattr(part, name) for part in parts]
+            return None if lists[-1] is None else [item for each in lists for item in each]
+
+        listed = {name: joined(name) for name in ("tokens", "logprobs", "top_logprobs")}
+        return dataclasses.replace(parts[-1], text="".join(part.text for part in parts), **listed)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,9 +4,10 @@ import collections
 import dataclasses
 import functools
 import itertools
+import operator
 import time
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -35,6 +36,15 @@ HORIZON = 1024
 Parts = Iterator[tuple[int, Completion]]
 
 
+class _Read(NamedTuple):
+    """A prompt whose state the queue holds, until the last of its samples has a row."""
+
+    index: int  # type: ignore[assignment]
+    job: Job
+    logits: Any
+    sample: int = 0  # the next
+
+
 class Scheduler:
     """One run over some jobs. `counts` gains what the run has done."""
 
@@ -51,21 +61,24 @@ class Scheduler:
         self._queue, self._batch, self._indices = Queue(model, budget, jobs), Batch(model), itertools.count()
         self._ends: Any = np.isin(np.arange(model.vocabulary_size), list(tokenizer.end_ids))
         self._speculates, self._steps = speculates, 1
+        self._read: _Read | None = None
         self._lookup: tuple[Output, Lookup] | None = None
 
     def run(self) -> Parts:
         self._ends = jax.device_put(self._ends)  # under the mesh that the run has
-        while self._queue or self._batch.taken:
+        while self._read or self._queue or self._batch.taken:
             yield from self._admit() if self._make_room() else self._advance()
 
     def _make_room(self) -> bool:
         """Size the batch for the sequences in it and, if the next one can join them, for that too."""
-        outputs, job = list(self._batch.taken.values()), next(iter(self._queue), None)
+        outputs = list(self._batch.taken.values())
+        job = self._read.job if self._read else next(iter(self._queue), None)
+        waiting = self._queue.samples + (self._read.job.settings.n - self._read.sample if self._read else 0)
         tokens = max((room(output.job, len(output.tokens)) for output in outputs), default=0)
         capacity = self._capacity(max(tokens, room(job)) if job else tokens)
         joins = job is not None and len(outputs) < self._budget.rows(capacity)
         capacity = capacity if joins else self._capacity(tokens)
-        wanted = min(power_of_two(len(outputs) + len(self._queue)), self._budget.rows(capacity))
+        wanted = min(power_of_two(len(outputs) + waiting), self._budget.rows(capacity))
         self._batch.resize(max(wanted, min(power_of_two(len(outputs)), len(self._batch.owners))), capacity)
         return joins
 
@@ -76,20 +89,28 @@ class Scheduler:
             capacity = budget.capacity(max([tokens, *map(room, self._queue)]))
         return capacity if budget.rows(capacity) == budget.rows(needed) else needed
 
-    def _admit(self) -> Parts:
+    def _read_next(self) -> _Read:
         job = next(iter(self._queue))
-        output = Output(next(self._indices), job, self._tokenizer, self._model.max_length)
         logits = job.start and job.start.logits
         for bucket in self._queue.read_next(self._batch.capacity):
             self._counts["prompt tokens fed"] += bucket.length
         if len(job.tokens):
             logits = self._model.logits(bucket.last)
         self._counts["prompt tokens"] += len(job.tokens)
-        stages = self._stages([output]) or ALL_STAGES
-        decode_state, sampled = choose_first(DecodeState.after(job, len(self._ends)), logits, stages)
+        return _Read(next(self._indices), job, logits)
+
+    def _admit(self) -> Parts:
+        """Start the next sample."""
+        index, asked, logits, sample = read = self._read or self._read_next()
+        self._read = read._replace(sample=sample + 1) if sample + 1 < asked.settings.n else None
+        output = Output(
+            index, sample, job := asked.of_sample(sample), self._tokenizer, self._model.max_length
+        )
+        start = DecodeState.after(job, len(self._ends), self._tokenizer.end_ids)
+        decode_state, sampled = choose_first(start, logits, self._stages([output]) or ALL_STAGES)
         (part,) = self._parts({0: output}, sampled)
         if not output.stopped:
-            self._batch.put(output, self._queue.state, decode_state)
+            self._batch.put(output, self._queue.state_with(self._batch.capacity), decode_state)
         elif job.settings.keep_state:
             part = self._with_state(part, output, jax.tree.map(jax.numpy.copy, self._queue.state), logits)
         yield output.index, part
@@ -147,8 +168,11 @@ class Scheduler:
         return self._lookup[1]
 
     def _parts(self, outputs: dict[int, Output], sampled: SampledTokens) -> list[Completion]:
-        tokens, logprobs = (each[: int(sampled.steps)].T.tolist() for each in to_host(sampled[:2]))
-        parts = [output.add(tokens[row], logprobs[row]) for row, output in outputs.items()]
+        draws, steps = to_host(sampled.draws), int(sampled.steps)
+        parts = [
+            output.add(jax.tree.map(operator.itemgetter((slice(steps), row)), draws))
+            for row, output in outputs.items()
+        ]
         self._counts["new tokens"] += sum(len(part.tokens) for part in parts)
         return parts
 

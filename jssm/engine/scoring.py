@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jssm.engine.budget import Budget
-from jssm.engine.prompts import Queue
+from jssm.engine.prompts import read_each
 from jssm.engine.requests import Job, Score
 from jssm.kernels.softmax import log_probability
 from jssm.machine import to_host
@@ -30,19 +30,13 @@ def score_each(
 
     A job's first scored token is the one that follows its context and one token more.
     """
-    queue, capacity = Queue(model, budget, jobs), 0
-    while job := next(iter(queue), None):
-        if budget.capacity(len(job.tokens)) > capacity:
-            capacity = budget.capacity(max(len(each.tokens) for each in queue))
+    for job, buckets in read_each(model, budget, jobs, counts, drop=1):
         logprobs, greedy = [np.zeros(0, np.float32)], True
-        for first, length, hidden, _ in queue.read_next(capacity, drop=1):
-            counts["prompt tokens fed"] += length
-            if (scored := slice(max(job.context - first, 0), length)).start < length:
-                targets = np.resize(job.tokens[first + 1 : first + 1 + length], len(hidden))
-                values, likeliest = to_host(_score(model, hidden, targets))
-                logprobs.append(values[scored])
-                greedy &= bool(likeliest[scored].all())
-        counts["prompt tokens"] += len(job.tokens)
+        for (first, length, hidden, _), scored in buckets:
+            targets = np.resize(job.tokens[first + 1 : first + 1 + length], len(hidden))
+            values, likeliest = to_host(_score(model, hidden, targets))
+            logprobs.append(values[scored])
+            greedy &= bool(likeliest[scored].all())
         tokens = job.tokens.tolist()
         yield Score(tokenizer.decode(tokens), tokens, np.concatenate(logprobs), greedy)
 

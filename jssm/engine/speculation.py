@@ -134,7 +134,7 @@ def _choose_in_turn(
     return lax.while_loop(
         lambda carry: goes_on(carry[0], carry[1].steps)[0],
         lambda carry: choose(*carry, logits[None, carry[1].steps]),
-        (decode_state, SampledTokens.none(WIDTH, 1)),
+        (decode_state, SampledTokens.none(WIDTH, decode_state)),
     )
 
 
@@ -148,9 +148,8 @@ def _choose_at_once(
     """Give each step a row, which takes the draft to be right so far. Keep the rows for which it was."""
     supposed = itertools.accumulate(drafted[:, None], DecodeState.followed_by, initial=decode_state)
     rows = jax.tree.map(lambda *each: jnp.concatenate(each), *supposed)
-    tokens, logprobs = next_tokens(rows, logits, stages)
-    after = rows.followed_by(tokens)
+    draws = next_tokens(rows, logits, stages)
+    after = rows.followed_by(draws.token)
     last = jnp.argmin(goes_on(after, jnp.arange(1, WIDTH + 1))).astype(jnp.int32)
-    return jax.tree.map(lambda x: x[None, last], after), SampledTokens(
-        tokens[:, None], logprobs[:, None], last + 1
-    )
+    sampled = SampledTokens(jax.tree.map(lambda x: x[:, None], draws), last + 1)
+    return jax.tree.map(lambda x: x[None, last], after), sampled

@@ -59,7 +59,7 @@ def test_a_row_that_ends_sits_out_the_step_that_was_already_queued(tiny):
     def decode(ends, steps):
         start = jssm.init_state(model, 2, 16), after([5], [6])
         state, _, sampled = decoding.decode_queued(model, *start, live, ends, steps, ONLY_TEMPERATURE)
-        return jax.device_get(state), sampled.tokens
+        return jax.device_get(state), sampled.draws.token
 
     (third, _), (fourth, expected) = decode(NO_ENDS, 3), decode(NO_ENDS, 4)
     state, tokens = decode(np.arange(301) == expected[2, 0], 9)
@@ -85,5 +85,7 @@ def test_a_draft_checked_at_once_gives_what_single_steps_give():
 
     for count in (1, 3, width):
         cursor, sampled = check(truth[:width] + (np.arange(width) == count))
-        assert np.array(sampled.tokens)[: int(sampled.steps), 0].tolist() == truth[1 : count + 1].tolist()
+        assert (
+            np.array(sampled.draws.token)[: int(sampled.steps), 0].tolist() == truth[1 : count + 1].tolist()
+        )
         assert_same(cursor, steps[count][0])

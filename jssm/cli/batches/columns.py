@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import functools
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 Fields = dict[str, Any]
 
@@ -12,7 +12,9 @@ OTHER_TOOLS_NAMES = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_gen_toks"), "max_new_tokens"),
     **dict.fromkeys(("max_length", "n_predict", "num_predict"), "max_new_tokens"),
     **dict.fromkeys(("stop_sequences", "stop_strings", "until"), "stop"),
-    **dict.fromkeys(("repeat_penalty", "frequency_penalty", "presence_penalty"), "repetition_penalty"),
+    **dict.fromkeys(("min_tokens", "min_length"), "min_new_tokens"),
+    "repeat_penalty": "repetition_penalty",
+    "num_return_sequences": "n",
     **dict.fromkeys(("temp", "do_sample"), "temperature"),
 }
 
@@ -25,10 +27,22 @@ class Row:
     line: tuple[bool, str] | None = None  # whether it is a line of JSON, and its text; None if it is no line
 
 
+class OpenAIRow(NamedTuple):
+    """A line of OpenAI's batch file."""
+
+    custom_id: Any
+    method: Any
+    url: Any
+    body: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class Columns:
     prompts: tuple[str, ...]  # a row has one of these; plain text is the first
     settings: tuple[str, ...]
+    openai_defaults: Fields | None = (
+        None  # the settings that an `OpenAIRow` starts from; None if none is taken
+    )
 
     @property
     def prompt_is_named(self) -> bool:
@@ -52,6 +66,8 @@ class Columns:
 
     def split(self, fields: Fields) -> tuple[Any, Fields]:
         """Give the prompt and the settings. A null is as if absent."""
+        if self._is_openai(fields):
+            return OpenAIRow(*map(fields.get, OpenAIRow._fields)), dict(self.openai_defaults or {})
         self.require_no_near_miss(fields)
         if len(found := [name for name in self.prompts if fields.get(name) is not None]) != 1:
             if self.prompt_is_named:
@@ -65,7 +81,14 @@ class Columns:
             raise ValueError(f'"{found[0]}" must be a list, not {prompt!r:.40}')
         return prompt, {name: fields[name] for name in self.settings if fields.get(name) is not None}
 
+    def _is_openai(self, fields: Fields) -> bool:
+        """A table of web pages may have a url and a body too, but it has a column for the prompt."""
+        has_its_fields = len({"custom_id", "url", "body"} & fields.keys()) > 1 and "body" in fields
+        return self.openai_defaults is not None and has_its_fields and fields.keys().isdisjoint(self.prompts)
+
     def others(self, fields: Fields) -> Fields:
+        if self._is_openai(fields):
+            return {"custom_id": fields.get("custom_id")}
         return {
             name: fields[name] for name in fields if name not in self.prompts and name not in self.settings
         }

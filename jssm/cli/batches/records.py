@@ -12,7 +12,8 @@ from jssm.cli.batches.columns import Fields
 VERSION = 2
 
 OWN_FIELDS = frozenset(
-    "version line job error text tokens stopped logprobs count logprob perplexity greedy".split()  # noqa: SIM905
+    "version line job error text tokens stopped logprobs top_logprobs samples prompt_tokens "  # noqa: SIM905
+    "count logprob perplexity greedy embedding".split()
 )
 
 _START = regex.compile(rb'\{"version": \d+, "line": \d+, "job": "')
@@ -69,6 +70,11 @@ def decode(line: bytes) -> Fields | None:
     kinds = {"version": int, "line": int, "job": str}
     is_record = isinstance(record, dict) and all(isinstance(record.get(k), kind) for k, kind in kinds.items())
     return record if is_record else None
+
+
+def has_failed(record: Fields) -> bool:
+    """In OpenAI's form, a good record has an error of null."""
+    return record.get("error") is not None
 
 
 def is_debris(line: bytes) -> bool:

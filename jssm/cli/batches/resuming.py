@@ -14,7 +14,7 @@ import filelock
 import xxhash
 
 from jssm.cli.batches.columns import Fields
-from jssm.cli.batches.records import VERSION, Key, RecordWriter, decode, encode, is_debris
+from jssm.cli.batches.records import VERSION, Key, RecordWriter, decode, encode, has_failed, is_debris
 from jssm.formats.replacing import copy_permissions, replacing, require_replaceable
 
 
@@ -43,11 +43,11 @@ class RecordFile(RecordWriter):
                 raise ValueError(f"{self._path} has records of version {record['version']}: update jssm")
             has_gaps, self._old_end = has_gaps or offset != self._old_end, end
             stored_order.update(f"{record['line']} {record['job']}".encode())
-            if "error" in record:
+            if has_failed(record):
                 failures.add(offset)
             if record["version"] == 1:  # even if it failed: today its line might ask for something else
                 offsets[record["job"], None] = offsets[record["job"], record["line"]] = offset
-            elif "error" not in record:
+            elif not has_failed(record):
                 offsets[record["job"], None] = offset
 
         kept, places = [], []
@@ -94,7 +94,7 @@ class RecordFile(RecordWriter):
         unwanted = [
             encode(record)
             for offset, _, record in self._stored()
-            if offset < self._old_end and "error" not in record and record["job"] not in self._kept_jobs
+            if offset < self._old_end and not has_failed(record) and record["job"] not in self._kept_jobs
         ]
         if unwanted:
             with self.replaced_path.open("ab") as file:
