@@ -4,7 +4,7 @@ import dataclasses
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import xxhash
@@ -145,8 +145,10 @@ def _is_count(value: object, most: float = math.inf) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and 0 <= int(value) <= most
 
 
-def _is_within(value: Any, limit: float) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and -limit <= value <= limit
+def _is_within(value: object, limit: float) -> bool:
+    return (
+        isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(cast(float, value)) <= limit
+    )
 
 
 def _is_bias(value: object) -> bool:
