@@ -123,6 +123,7 @@ FURTHER_CASES = {
     "F16 experts": functools.partial(experts, "F16", THREE_PASSES),
     "chunked scan, one pass, groups": functools.partial(scan, 4, 80, 256, 2, 70, ONE_PASS),
     "attention, narrow": functools.partial(attention, 64, ONE_PASS),
+    "stepwise scan, one pass": functools.partial(scan, 64, 1, 16, 1, 22, ONE_PASS),
     "step to a new state": functools.partial(step, False),
 }
 """These take too long for every run of the tests. `JSSM_ALL_CASES=1` adds them."""

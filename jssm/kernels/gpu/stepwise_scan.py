@@ -39,6 +39,8 @@ def recurrence(weights: Weights, state: State, tokens: Steps) -> Result:
     (channels, width, size), (x, delta, b, c, _, starts) = state.shape, tokens
     if width > 1 or b.shape[1] > 1 or size != STATE_SIZE:
         raise UncoveredError
+    if weights.compute_dtype == "bfloat16":
+        x = x.astype(jnp.bfloat16)  # as the projection of x reads it, so XLA writes it once
     resets = jnp.zeros_like(b) if starts is None else where_tokens(starts, jnp.ones_like(b))
     # Padding has delta = 0, which leaves the state alone.
     a, skip, start = (pad_to_multiple(each, 0, TILE) for each in (weights.a, weights.skip, state[:, 0]))
@@ -68,7 +70,7 @@ class _Token(NamedTuple):
 
     @classmethod
     def at(cls, t: int, a: Array, blocks: Sequence[Ref]) -> "_Token":
-        x, delta = (hopper.read(each.at[t], PER_ROW) for each in blocks[:2])
+        x, delta = (hopper.read(each.at[t], PER_ROW).astype(jnp.float32) for each in blocks[:2])
         b, c = (hopper.along_columns(hopper.read(blocks[2].at[t, i], PER_COLUMN), a.shape) for i in range(2))
         return cls(x, delta, b, c, jnp.exp(hopper.along_rows(delta, a.shape) * a) * (1 - blocks[2][t, 2, 0]))
 
@@ -170,7 +172,7 @@ def _backward(residuals: tuple[Operands, Array], cotangents: tuple[Array, Array]
     )
     shared_bar = jnp.pad(bars.shared.sum(axis=0).reshape(-1, 2, size), ((0, 0), (0, 1), (0, 0)))
     skip_bar, x_bar = (y_bar * operands.x).sum(axis=0), bars.x + y_bar * operands.skip[None]
-    return (bars._replace(skip=skip_bar, x=x_bar, shared=shared_bar),)
+    return (bars._replace(skip=skip_bar, x=x_bar.astype(operands.x.dtype), shared=shared_bar),)
 
 
 _scan.defvjp(_scan_keeping_states, _backward)
