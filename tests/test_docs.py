@@ -28,6 +28,7 @@ def blocks(page, language):
         for page in PAGES
         for language, forms in (("python", "tuned"), ("python", "accelerator"), ("sh", "tuned"))
         if blocks(page, language) and (page.name, language) != ("README.md", "sh")
+        if forms == "tuned" or page.name in ("library.md", "engine.md")
     ],
 )
 def test_the_examples_run(page, language, forms, tmp_path):

@@ -32,7 +32,7 @@ class Mamba2(Recurrent):
         ssm_state, y = self.ssm(state.scan, x, dt, b, c, z, segments)
         return state.updated(conv_state, ssm_state), self.output(y)
 
-    def output(self, y: Float[Array, "T H*P"]) -> Stream:
+    def output(self, y: Float[Array, "T inner"]) -> Stream:
         if self.norm:
             y = self.norm(y.reshape(len(y), self.ssm.num_groups, -1)).reshape(y.shape)
         return self.out_proj @ y

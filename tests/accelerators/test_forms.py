@@ -16,8 +16,7 @@ import jssm
 from jssm import analysis, kernels
 from jssm.architectures.synthetic import abstract_model
 from jssm.benchmark.ours import operations_per_token
-from jssm.engine.decoding import DecodeState, decode
-from jssm.engine.requests import Job
+from jssm.engine.decoding import feed_step
 from jssm.formats.configs import configs
 from jssm.formats.gguf import packing, planes
 from jssm.formats.gguf.fingerprint import fingerprint
@@ -95,14 +94,13 @@ def test_exports_have_no_cpu_kernel_or_callback(tiny, shape):
     state, batch = (
         jax.eval_shape(functools.partial(jssm.init_state, model, rows, 512)) for rows in (None, 1)
     )
-    cursor = DecodeState.after(Job(TOKENS), 301)
 
     def gradient(model, state):
         floats, rest = jssm.partition((model, state))
         return jax.grad(lambda floats: jssm.prefill(*jssm.combine(floats, rest), TOKENS)[1][0])(floats)
 
     def everything(model, state, batch):
-        loop = decode(model, batch, cursor, np.ones(1, bool), np.zeros(301, bool), 5)
+        loop = feed_step(model, batch, TOKENS[:1], np.ones(1, bool), np.zeros(301, bool))
         return jssm.step(model, state, 1), jssm.prefill(model, state, TOKENS), loop, gradient(model, state)
 
     with kernels.forms("tuned"):  # as on a machine that has the accelerator

@@ -65,10 +65,10 @@ def test_text_stays_text():
 
 
 def test_cells_are_read_as_their_settings_need():
-    table = 'tokens,stop,logprobs,seed,n\n"[1, 2]",7,TRUE,4.0,5\n[3],"[""a"", ""b""]",,,\n'
+    table = 'tokens,stop,logprobs,seed,k\n"[1, 2]",7,TRUE,4.0,5\n[3],"[""a"", ""b""]",,,\n'
     assert read(table, "a.csv") == [
-        {"tokens": [1, 2], "stop": "7", "logprobs": True, "seed": 4, "n": "5"},
-        {"tokens": [3], "stop": ["a", "b"], "n": ""},
+        {"tokens": [1, 2], "stop": "7", "logprobs": True, "seed": 4, "k": "5"},
+        {"tokens": [3], "stop": ["a", "b"], "k": ""},
     ]
 
 

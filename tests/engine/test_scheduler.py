@@ -9,6 +9,7 @@ import pytest
 import jssm
 from jssm import DEMO, Request
 from jssm.engine import budget, speculation
+from jssm.engine.decoding import Draw
 from jssm.engine.outputs import Output
 from tests import oracle
 from tests.oracle import assert_close, assert_same
@@ -77,8 +78,8 @@ def test_stop_strings_across_tokens_are_never_streamed(demo):
     parts = list(demo.stream("It was", 40, stop=["never said", stop]))
     assert ("".join(part.text for part in parts), parts[-1].stopped) == (whole.text.split(stop)[0], "stop")
 
-    output = Output(0, demo.prepare("It was", max_new_tokens=40, stop=[stop + "?"]), demo.tokenizer, None)
-    texts = [output.add([token], []).text for token in whole.tokens]
+    output = Output(0, 0, demo.prepare("It was", max_new_tokens=40, stop=[stop + "?"]), demo.tokenizer, None)
+    texts = [output.add(Draw(np.array([token]), np.zeros(1), None)).text for token in whole.tokens]
     assert "".join(texts) == whole.text
     assert any(stop in text for text in texts)
 
@@ -89,7 +90,7 @@ def test_stop_strings_across_tokens_are_never_streamed(demo):
         ({"seed": -1}, "seed must be"),
         ({"stop": [""]}, "stop must be"),
         ({"top_p": "1"}, "top_p must be"),
-        ({"n": 2}, "no setting 'n'"),
+        ({"beams": 2}, "no setting 'beams'"),
     ],
 )
 def test_bad_settings_are_named(demo, settings, message):

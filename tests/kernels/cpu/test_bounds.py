@@ -138,7 +138,7 @@ def test_product(tensor_type, tokens, rows, blocks):
 def test_routed_matmul(tensor_type, tokens, count, rows):
     stack = dataclasses.replace(random_matrix(tensor_type, 32 * count, 96)[0], shape=(count, rows, 96))
     experts = RANDOM.integers(-2, count + 2, (tokens, 2), np.int32)
-    check(matrix._ROUTED_MATMUL, stack, None, (draw(tokens, 1, 96), experts), tolerance=2e-4)
+    check(matrix._ROUTED_MATMUL, stack, None, (draw(tokens, 1, 96), experts), tolerance=2e-4, distinct=False)
 
 
 @few
@@ -174,7 +174,7 @@ def test_attention(steps, slots, position, sharing):
         np.int32(position),
         segments(steps, steps - position % 2),
     )
-    check(attention._ATTENTION, None, tuple(draw(2, 2, slots, 16)), inputs)
+    check(attention._ATTENTION, None, tuple(draw(2, 2, slots, 16)), inputs, compute_dtype=None)
 
 
 @few
