@@ -112,7 +112,8 @@ class Model:
         tokens = zero_padding(tokens, length)
         known = (tokens >= 0) & (tokens < self.vocabulary_size)
         rows = self.embedding_scale * self.embedding.take(jnp.where(known, tokens, 0), dtype)
-        return constrain(self.norm, jnp.where(known[:, None], rows, jnp.nan))
+        # A sum, so that the scale is rounded here. Left to fuse with the first residual, that varied by batch.
+        return constrain(self.norm, rows + jnp.where(known[:, None], 0, jnp.nan).astype(dtype))
 
     def mix(self, state: State, h: Stream, segments: Segments) -> tuple[State, Stream]:
         new_state = []

@@ -102,6 +102,7 @@ class Matrix:
     ) -> Array:
         """Multiply each of a stack's `experts` by its vector of `x`, which they may share.
 
+        An expert that the stack lacks gives zeros.
         `distinct=True` promises that no token has an expert twice, which spares an accelerator a loop.
         """
         return run(_ROUTED_MATMUL, self, None, (x, experts), distinct=distinct)[1]

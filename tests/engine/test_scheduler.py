@@ -31,9 +31,13 @@ def demo():
     return jssm.Engine(DEMO)
 
 
-@pytest.mark.parametrize(("shape", "window"), [("falcon-h1", 24), ("granite-moe", 0)])
-def test_not_a_bit_depends_on_neighbours_order_batch_size_or_shared_prefixes(tiny, shape, window):
-    path = tiny(shape, "Q8_0")
+@pytest.mark.parametrize(
+    ("shape", "matrix_type", "window"), [("falcon-h1", "Q8_0", 24), ("granite-moe", "F32", 0)]
+)
+def test_not_a_bit_depends_on_neighbours_order_batch_size_or_shared_prefixes(
+    tiny, shape, matrix_type, window
+):
+    path = tiny(shape, matrix_type)
     model = jssm.load(path, sliding_window=window)
     alone, together = jssm.Engine(model, batch_size=1, prefix_memory=0), jssm.Engine(model, batch_size=2)
     expected = [alone.generate([request], logprobs=True)[0] for request in REQUESTS]

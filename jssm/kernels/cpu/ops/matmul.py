@@ -22,6 +22,7 @@ from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
 from jssm.kernels.cpu.simd.host import PREFETCH
 from jssm.kernels.cpu.simd.macros import Ref, Tile, macro
 from jssm.kernels.cpu.simd.vectors import ending_in, fma, full, load, prefetch, scratch, shape, store
+from jssm.kernels.grouping import holds
 from jssm.kernels.layouts import LAYOUTS, PANEL
 from jssm.kernels.matrix import Matrix
 from jssm.kernels.partitioning import UncoveredError
@@ -53,7 +54,7 @@ def routed_matmul(
     (x, experts), stack = inputs, matrix.shape[0]
     schedule = functools.partial(routing.by_expert, experts.ravel(), stack)
     (y,) = _scheduled(matrix, x, experts.size, -(-experts.size // stack), schedule, exact)
-    return state, y.reshape(*experts.shape, -1)
+    return state, jnp.where(holds(stack, experts)[..., None], y.reshape(*experts.shape, -1), 0)
 
 
 def _scheduled(

@@ -14,6 +14,7 @@ from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
 from jssm.kernels.cpu.simd.macros import Ref, Tile, macro
 from jssm.kernels.cpu.simd.small import clear, copy_transposed
 from jssm.kernels.cpu.simd.vectors import fma, load, part, prefetch, scratch, shape, store
+from jssm.kernels.grouping import holds
 from jssm.kernels.layouts import LAYOUTS, PANEL
 from jssm.kernels.matrix import Matrix
 from jssm.kernels.partitioning import UncoveredError
@@ -46,7 +47,7 @@ def routed_matmul(
     in_place: bool,
 ) -> tuple[None, jax.Array]:
     ((x, experts), _, y_bar), stack = operands, matrix.shape[0]
-    rows = tile_rows(-(-experts.size // stack))
+    rows, y_bar = tile_rows(-(-experts.size // stack)), jnp.where(holds(stack, experts)[..., None], y_bar, 0)
     places, _ = schedule = routing.by_expert(experts.ravel(), stack, rows)
     x_bar = _by_entries(matrix, y_bar.reshape(-1, y_bar.shape[-1])[places], schedule, rows)
     numbers = jnp.arange(len(places), dtype=jnp.int32)
