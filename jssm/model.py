@@ -112,7 +112,7 @@ class Model:
         tokens = zero_padding(tokens, length)
         known = (tokens >= 0) & (tokens < self.vocabulary_size)
         rows = self.embedding_scale * self.embedding.take(jnp.where(known, tokens, 0), dtype)
-        # A sum, so that the scale is rounded here. Left to fuse with the first residual, that varied by batch.
+        # A sum, so that the scaling is rounded here. Fused with the first residual, it varied by batch.
         return constrain(self.norm, rows + jnp.where(known[:, None], 0, jnp.nan).astype(dtype))
 
     def mix(self, state: State, h: Stream, segments: Segments) -> tuple[State, Stream]:
