@@ -1,7 +1,9 @@
 """Compile the Pallas kernels for an H100 at the shapes in configs/, and fail if any spills registers.
 
-pip install -e ".[h100]"
-python scripts/check_spills.py [SHAPE]...
+    pip install -e ".[h100]"
+    python scripts/check_spills.py [SHAPE]...
+
+Each shape takes about a minute.
 """
 
 import sys

@@ -22,7 +22,6 @@ from jssm.kernels.gpu.hopper import MULTIPROCESSORS, TILE, Ref, Stream, Terms
 from jssm.kernels.grouping import Groups, holds
 from jssm.kernels.matrix import Matrix
 from jssm.kernels.partitioning import UncoveredError
-from jssm.kernels.planes import Planes
 from jssm.kernels.shapes import pad_to_multiple
 
 MOST_TOKENS, MOST_COLUMNS, MOST_SPLITS = 128, 128, 8
@@ -43,9 +42,10 @@ class Tiling(NamedTuple):
 def matmul(
     matrix: Matrix, state: None, x: Float[Array, "*T columns"], *, ends: tuple[int, ...], **hints: bool
 ) -> tuple[None, list[Array]]:
-    planes, vectors = _covered(matrix, x), x.reshape(-1, x.shape[-1])
-    if not planes.scales:
-        raise UncoveredError  # XLA's own product moves no more
+    _require_covered(matrix, x, row_multiple=8)
+    if not matrix.planes[0].scales:
+        raise UncoveredError  # XLA's own product of floats moves no more
+    vectors = x.reshape(-1, x.shape[-1])
     tiling = _tiling(matrix, len(vectors))
     owners = jnp.zeros(-(-len(vectors) // tiling.tokens), jnp.int32)
     y = _tiled_product(matrix, tiling, pad_to_multiple(vectors, 0, tiling.tokens), owners)
@@ -57,8 +57,7 @@ def routed_matmul(
 ) -> tuple[None, Array]:
     """Pad each expert's group to whole tiles of tokens. Tiles past the last group do nothing."""
     (x, experts), count = inputs, matrix.shape[0]
-    if _covered(matrix, x) and matrix.shape[1] % ALIGNMENT:
-        raise UncoveredError
+    _require_covered(matrix, x, row_multiple=ALIGNMENT)
     chosen, tiling = experts.ravel(), _tiling(matrix, min(-(-experts.size // count), TILE))._replace(splits=1)
     groups, size = Groups.of(chosen, count), tiling.tokens
     tiles = -(-groups.sizes // size)
@@ -73,27 +72,25 @@ def routed_matmul(
     return state, jnp.where(holds(count, chosen)[:, None], y, 0).reshape(*experts.shape, -1)
 
 
-def _covered(matrix: Matrix, x: Array) -> Planes:
+def _require_covered(matrix: Matrix, x: Array, row_multiple: int) -> None:
     rows, columns = matrix.shape[-2:]
     if len(matrix.planes) != 1 or x.dtype != jnp.float32:
         raise UncoveredError
     is_4_bit = jax.dtypes.itemsize_bits(matrix.planes[0].codes.dtype) == 4
-    if not x.size or rows % 8 or columns % (64 if is_4_bit else 32):
+    if not x.size or rows % row_multiple or columns % (64 if is_4_bit else 32):
         raise UncoveredError
-    return matrix.planes[0]
 
 
 def _tiling(matrix: Matrix, tokens: int) -> Tiling:
     rows, columns = matrix.shape[-2:]
     token_tiles = -(-tokens // MOST_TOKENS)
     token_tile = 8 * -(-tokens // (8 * token_tiles))
-    is_plain = hopper.term_count(matrix.compute_dtype) == 1
-    row_tile = 2 * TILE if token_tile > TILE and is_plain else TILE
-    column_tile = math.gcd(columns, MOST_COLUMNS if token_tile <= TILE and is_plain else MOST_COLUMNS // 2)
+    is_one_pass = hopper.term_count(matrix.compute_dtype) == 1
+    row_tile = 2 * TILE if token_tile > TILE and is_one_pass else TILE
+    column_tile = math.gcd(columns, MOST_COLUMNS if token_tile <= TILE and is_one_pass else MOST_COLUMNS // 2)
     wanted = -(-MULTIPROCESSORS // (token_tiles * -(-rows // row_tile)))
-    most = min(
-        max(columns // (16 * tokens), 1), MOST_SPLITS
-    )  # or the partial sums would outweigh the weights
+    # More splits would write partial sums that outweigh the weights.
+    most = min(max(columns // (16 * tokens), 1), MOST_SPLITS)
     divisors = [each for each in range(1, most + 1) if columns // column_tile % each == 0]
     return Tiling(row_tile, token_tile, column_tile, next((n for n in divisors if n >= wanted), divisors[-1]))
 
@@ -176,10 +173,8 @@ def _spread(factors: Sequence[Ref], shape: tuple[int, int]) -> Array:
         is_bits = stored.dtype == jnp.uint16
         return (lax.bitcast_convert_type(stored, jnp.float16) if is_bits else stored).astype(jnp.float32)
 
-    products = (
-        math.prod((value(factor, i) for factor in factors[1:]), start=value(factors[0], i))
-        for i in range(groups)
-    )
-    return jnp.concatenate(
-        [hopper.along_rows(each, (shape[0], shape[1] // groups)) for each in products], axis=1
-    )
+    def of_group(group: int) -> Array:
+        product = functools.reduce(operator.mul, (value(factor, group) for factor in factors))
+        return hopper.along_rows(product, (shape[0], shape[1] // groups))
+
+    return jnp.concatenate(list(map(of_group, range(groups))), axis=1)
