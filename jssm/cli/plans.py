@@ -37,6 +37,8 @@ def of_job(job: Job) -> Plan:
 def of_openai_row(engine: Engine, row: OpenAIRow, defaults: Mapping[str, Any]) -> Plan:
     if not isinstance(row.custom_id, str):
         raise ValueError(f"custom_id must be a string, not {row.custom_id!r:.40}")
+    if row.strays:
+        raise ValueError(f"the line has a field {row.strays[0]!r:.40}: a parameter belongs in its body")
     if row.method not in ("POST", None):
         raise ValueError(f'method must be "POST", not {row.method!r:.40}')
     call = read_call(engine, row.url, row.body, defaults)
@@ -81,9 +83,8 @@ def _run_alike(
     engine: Engine, plans: Iterable[tuple[int, Plan]], embeds: bool
 ) -> Iterator[tuple[int, Fields | None]]:
     owners: dict[int, tuple[int, Plan]] = {}  # of each running job
-    results: dict[int, dict[tuple[int, int], object]] = collections.defaultdict(
-        dict
-    )  # by plan, job and sample
+    # By plan, and then by job and sample.
+    results: dict[int, dict[tuple[int, int], object]] = collections.defaultdict(dict)
     numbers = itertools.count()
 
     def jobs() -> Iterator[Job]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from jssm.cli.batches import records
-from jssm.cli.batches.columns import Columns, Fields, Row
+from jssm.cli.batches.columns import Columns, Fields, OpenAIRow, Row
 from jssm.engine.engine import Engine
 from jssm.engine.repeats import Repeats
 from jssm.engine.requests import as_integer
@@ -59,7 +59,8 @@ class Work:
         settings = {name: as_integer(value) for name, value in settings.items()}
         if self.seeds_repeats and "seed" not in settings:
             label = records.digest(sorted(copied.items())).encode() if copied else b""
-            settings["seed"] = seed = repeats.next_seed(records.digest(prompt).encode(), label=label)
+            asked = prompt.body if isinstance(prompt, OpenAIRow) else prompt
+            settings["seed"] = seed = repeats.next_seed(records.digest(asked).encode(), label=label)
         job = records.digest(self._setup, prompt, settings, sorted(copied.items()), error)
         return Task(
             records.Key(row.number, job, self._first_version_job(row), bool(seed)),

@@ -78,6 +78,8 @@ class Settings:
             if not holds:
                 raise ValueError(f"{name} must be {needed}, not {getattr(raw, name)!r:.40}")
         bias = {int(token): float(value) for token, value in raw.logit_bias.items()}
+        if len(bias) < len(raw.logit_bias):
+            raise ValueError("logit_bias names one token twice")
         logprobs = raw.logprobs or raw.top_logprobs > 0
         return dataclasses.replace(
             raw, stop=tuple(stop), max_new_tokens=most, logprobs=logprobs, logit_bias=bias
@@ -137,8 +139,12 @@ def require_known(names: Iterable[str], known: Sequence[str]) -> None:
 
 
 def as_integer(value: object) -> object:
-    """Tables and JSON writers turn 4 into 4.0. Any other value is left as it is."""
-    return int(value) if isinstance(value, float | np.floating) and float(value).is_integer() else value
+    """Tables and JSON writers turn 4 into 4.0, and NumPy has its own integers.
+
+    Any other value is left alone.
+    """
+    is_whole = isinstance(value, float | np.floating | np.integer) and float(value).is_integer()
+    return int(cast(float, value)) if is_whole else value
 
 
 def _is_count(value: object, most: float = math.inf) -> bool:
@@ -182,7 +188,10 @@ class Job:
     def of_sample(self, sample: int) -> "Job":
         """Give the job of one of the `n` samples. The first is what the job would give alone."""
         seed = xxhash.xxh32_intdigest(f"sample {sample}".encode(), seed=self.seed) if sample else self.seed
-        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, n=1, seed=seed))
+        return self.with_seed(seed)
+
+    def with_seed(self, seed: int) -> "Job":
+        return dataclasses.replace(self, settings=dataclasses.replace(self.settings, seed=seed))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jssm.engine.engine import Engine
+from jssm.engine.repeats import Repeats
 from jssm.engine.requests import FRAMING, MOST_TOP_LOGPROBS, SAMPLING, Job, as_integer, overridden
 
 Body = dict[str, Any]
@@ -78,7 +79,11 @@ def read_call(engine: Engine, url: object, body: object, defaults: Mapping[str, 
     prompts = [_messages(given)] if url == CHAT else _prompts(given, "prompt")
     logprobs = _chat_logprobs(given) if url == CHAT else _completion_logprobs(given)
     settings = overridden(DEFAULTS[url] | dict(defaults), _settings(given) | logprobs)
-    return Call(url, model, [engine.prepare(prompt, **settings) for prompt in prompts])
+    jobs = [engine.prepare(prompt, **settings) for prompt in prompts]
+    if body.get("seed") is None:  # each repeat of a prompt is then a fresh sample
+        repeats = Repeats()
+        jobs = [job.with_seed(repeats.next_seed(job.tokens.tobytes(), job.seed)) for job in jobs]
+    return Call(url, model, jobs)
 
 
 def _embeddings(engine: Engine, model: str, given: Body, defaults: Mapping[str, Any]) -> Call:
@@ -119,16 +124,16 @@ def _messages(given: Body) -> list[Any]:
 
 
 def _chat_logprobs(given: Body) -> Body:
-    logprobs, top = given.pop("logprobs", False), given.pop("top_logprobs", 0)
-    if top and not logprobs:
+    asked = {name: given.pop(name) for name in ("logprobs", "top_logprobs") if name in given}
+    if asked.get("top_logprobs") and not asked.get("logprobs"):
         raise ValueError("top_logprobs needs logprobs to be true")
-    return {"logprobs": logprobs, "top_logprobs": top}
+    return {"top_logprobs": 0} | asked if asked else {}
 
 
 def _completion_logprobs(given: Body) -> Body:
     """Here `logprobs` is the count of likeliest tokens."""
     if (top := given.pop("logprobs", None)) is None:
-        return {"logprobs": False, "top_logprobs": 0}
+        return {}
     if type(top) is not int or not 0 <= top <= MOST_TOP_LOGPROBS:
         raise ValueError(f"logprobs must be an integer from 0 to {MOST_TOP_LOGPROBS}, not {top!r:.40}")
     return {"logprobs": True, "top_logprobs": top}

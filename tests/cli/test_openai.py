@@ -96,6 +96,8 @@ def test_what_cannot_be_honoured_fails_its_own_row():
         "needs logprobs": request("a", "chat/completions", messages=MESSAGES, top_logprobs=2),
         "messages must be a list": request("a", "chat/completions", messages="It"),
         "prompt must be a string": request("a", "completions", prompt=MESSAGES),
+        "belongs in its body": request("a", "completions", prompt="It") | {"n": 2},
+        "body must be an object": {"custom_id": "a", "method": "POST", "url": "/v1/completions"},
         "dimensions must be": request("a", "embeddings", input="It", dimensions=3),
     }
     *failed, good = records(
@@ -105,6 +107,14 @@ def test_what_cannot_be_honoured_fails_its_own_row():
         cause for cause, each in zip(causes, failed, strict=True) if cause not in each["error"]["message"]
     ] == []
     assert good["response"]["body"]["usage"]["completion_tokens"] == 3
+
+
+def test_repeats_are_fresh_samples_and_typed_options_fill_in_a_body():
+    rows = [request(name, "completions", prompt=["It was"] * 2, max_tokens=8) for name in "ab"]
+    found = records(invoke("batch", rows, "--top-logprobs", "1").stdout)
+    choices = [choice for each in found for choice in each["response"]["body"]["choices"]]
+    assert len({each["text"] for each in choices}) == 4
+    assert all(len(each["logprobs"]["top_logprobs"]) == 8 for each in choices)
 
 
 def test_a_row_with_a_prompt_is_data_whatever_else_it_has_and_may_ask_for_samples(engine):

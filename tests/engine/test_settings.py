@@ -34,7 +34,7 @@ def test_samples_differ_and_come_from_one_reading(engine):
     assert (samples[0], last) == (alone, other)
     assert [each.sample for each in samples] == [0, 1, 2, 3, 4]
     assert len({each.text for each in samples}) == 5
-    assert engine.generate(PROMPT, 8, seed=5, n=3) == samples[:3]
+    assert engine.generate(PROMPT, 8, seed=5, n=np.int64(3)) == samples[:3]
 
 
 def test_penalties_and_biases_are_taken_off_and_the_likeliest_are_the_models_own(engine):
@@ -79,6 +79,7 @@ def test_nothing_ends_before_min_new_tokens(engine):
         {"logit_bias": {"the": 1}},
         {"logit_bias": {-1: 1}},
         {"logit_bias": {3: 101}},
+        {"logit_bias": {3: 1, "3": 2}},
         {"logit_bias": {10**6: 1}},
     ],
     ids=str,

@@ -14,7 +14,7 @@ OTHER_TOOLS_NAMES = {
     **dict.fromkeys(("stop_sequences", "stop_strings", "until"), "stop"),
     **dict.fromkeys(("min_tokens", "min_length"), "min_new_tokens"),
     "repeat_penalty": "repetition_penalty",
-    "num_return_sequences": "n",
+    **dict.fromkeys(("num_return_sequences", "samples"), "n"),
     **dict.fromkeys(("temp", "do_sample"), "temperature"),
 }
 
@@ -27,6 +27,9 @@ class Row:
     line: tuple[bool, str] | None = None  # whether it is a line of JSON, and its text; None if it is no line
 
 
+OPENAI_FIELDS = "custom_id", "method", "url", "body"
+
+
 class OpenAIRow(NamedTuple):
     """A line of OpenAI's batch file."""
 
@@ -34,6 +37,7 @@ class OpenAIRow(NamedTuple):
     method: Any
     url: Any
     body: Any
+    strays: list[str]  # the names of any other fields
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +71,9 @@ class Columns:
     def split(self, fields: Fields) -> tuple[Any, Fields]:
         """Give the prompt and the settings. A null is as if absent."""
         if self._is_openai(fields):
-            return OpenAIRow(*map(fields.get, OpenAIRow._fields)), dict(self.openai_defaults or {})
+            strays = [name for name in fields if name not in OPENAI_FIELDS]
+            row = OpenAIRow._make([*map(fields.get, OPENAI_FIELDS), strays])
+            return row, dict(self.openai_defaults or {})
         self.require_no_near_miss(fields)
         if len(found := [name for name in self.prompts if fields.get(name) is not None]) != 1:
             if self.prompt_is_named:
@@ -83,7 +89,7 @@ class Columns:
 
     def _is_openai(self, fields: Fields) -> bool:
         """A table of web pages may have a url and a body too, but it has a column for the prompt."""
-        has_its_fields = len({"custom_id", "url", "body"} & fields.keys()) > 1 and "body" in fields
+        has_its_fields = len(fields.keys() & OPENAI_FIELDS) > 2
         return self.openai_defaults is not None and has_its_fields and fields.keys().isdisjoint(self.prompts)
 
     def others(self, fields: Fields) -> Fields:

@@ -79,6 +79,8 @@ def read_parquet(file: BinaryIO, columns: Columns) -> Iterator[Row]:
 
 def _without_nulls(value: object) -> object:
     """Parquet gives every object of a column the fields of all the others, as nulls."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):  # as pyarrow gives a map
+        value = dict(value)
     if isinstance(value, dict):
         return {name: _without_nulls(each) for name, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

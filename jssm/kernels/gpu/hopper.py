@@ -1,4 +1,4 @@
-"""What the GPU kernels share: which chips they cover, tiles in shared memory, and the tensor cores' matmul.
+"""What the GPU kernels share: tiles in shared memory, the tensor cores' matmul, and launching.
 
 A kernel's thread is a warpgroup. It keeps a (64, n) tile in registers, in the tensor cores' layout.
 """

@@ -35,10 +35,8 @@ def _advance_chunks(weights: Weights, state: State, tokens: Steps) -> Result:
         size, advance = MATRIX_CHUNK, functools.partial(reference.advance_chunk, weights, decays=_decays)
         write = lambda chunk: advance(jnp.zeros_like(state), chunk)[0]  # noqa: E731
     else:
-        size, write = (
-            max(-(-steps // CHUNKS_AT_ONCE), 2 * UNROLLED),
-            functools.partial(_written_by_elements, a),
-        )
+        size = max(-(-steps // CHUNKS_AT_ONCE), 2 * UNROLLED)
+        write = functools.partial(_written_by_elements, a)
         advance = functools.partial(lax.scan, functools.partial(reference.advance, a), unroll=UNROLLED)
     if steps <= size:
         return advance(state, tokens)
@@ -65,9 +63,8 @@ def _written_by_elements(a: Float[Array, "H N"], chunk: Steps) -> State:
     def over_later_tokens(values: Array) -> Array:
         return lax.cumsum(jnp.concatenate([values[1:], jnp.zeros_like(values[:1])]), reverse=True)
 
-    lasting = jnp.exp(reference.log_decay(a, over_later_tokens(delta))) * jnp.repeat(
-        b, len(a) // b.shape[1], axis=1
-    )
+    until_end = jnp.exp(reference.log_decay(a, over_later_tokens(delta)))
+    lasting = until_end * jnp.repeat(b, len(a) // b.shape[1], axis=1)
     if starts is not None:
         lasting = where_tokens(over_later_tokens(starts.astype(jnp.int32)) == 0, lasting)
     return ((delta[:, :, None] * x)[..., None] * lasting[:, :, None]).sum(axis=0)
