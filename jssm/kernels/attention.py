@@ -170,11 +170,11 @@ def _absorb(
     compute_dtype: str | None,
 ) -> Softmax:
     old_top, total, y = softmax
-    scores = einsum("tghd,gsd->tghs", q, keys, compute_dtype=compute_dtype, copy=False)
+    scores = einsum("tghd,gsd->tghs", q, keys, compute_dtype=compute_dtype, stored=1)
     scores = jnp.where(visible[:, None, None], scores, -jnp.inf)
     top = lax.stop_gradient(jnp.maximum(old_top, scores.max(axis=3, initial=-jnp.inf)))
     shares, fade = jnp.exp(scores - top[..., None]), jnp.exp(old_top - top)
-    added = einsum("tghs,gsd->tghd", shares, values, compute_dtype=compute_dtype, copy=False)
+    added = einsum("tghs,gsd->tghd", shares, values, compute_dtype=compute_dtype, stored=1)
     return top, fade * total + shares.sum(axis=3), fade[..., None] * y + added
 
 

@@ -47,7 +47,8 @@ class Planes:
             # XLA dequantizes within a sum, but would write the weights out for the matrix units.
             y = (weights * x.reshape(1, -1)).sum(axis=1).reshape(*x.shape[:-1], -1)
             return lax.optimization_barrier(y)  # or each part of a fused projection is a launch
-        return einsum("rk,...k->...r", weights, x, compute_dtype=compute_dtype)
+        stored = None if self.scales or compute_dtype == self.codes.dtype.name else 0
+        return einsum("rk,...k->...r", weights, x, compute_dtype=compute_dtype, stored=stored)
 
     def take(self, rows: Int[Array, " T"]) -> "Planes":
         """Give some of the rows."""

@@ -94,8 +94,8 @@ def scan(
         S[h, p, n] = exp(delta[h] a[h, n]) S[h, p, n] + delta[h] x[h, p] b[g, n]
         y[h, p]    = (sum_n S[h, p, n] c[g, n] + skip[h] x[h, p]) silu(gate[h, p])
 
-    If `decay` is given, it stands for exp(delta a), and dt is delta itself. `operands="bfloat16"` lets the
-    matrix form round its factors, but never the state or the decay.
+    If `decay` is given, it stands for exp(delta a), and dt is delta itself. `operands="bfloat16"` lets an
+    implementation round x, b, c and what it multiplies them by, but never the state or the decay.
 
     Arithmetic is float32, or float64 for a float64 state. Tokens from `length` on leave the state alone
     and give zeros. Where the booleans `starts` (T,) are true, the token meets a state of zeros.

@@ -1,5 +1,8 @@
 """Checking, padding, masking and multiplying, as all kernels do them."""
 
+import functools
+from collections.abc import Sequence
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
@@ -56,18 +59,20 @@ def where_tokens(kept: Bool[Array, " T"], array: Array, other: ArrayLike = 0) ->
     return jnp.where(jnp.expand_dims(kept, range(1, array.ndim)), array, jnp.asarray(other, array.dtype))
 
 
-def einsum(subscripts: str, *arrays: Array, compute_dtype: str | None = None, copy: bool = True) -> Array:
+def einsum(
+    subscripts: str, *arrays: Array, compute_dtype: str | None = None, stored: int | None = None
+) -> Array:
     """Multiply exactly, which accelerators do not by default, or after rounding to `compute_dtype`.
 
     Exact float32 is six passes of a TPU's matrix unit, and no work for a GPU's. `THREE_PASSES` splits each
-    factor into two bfloat16s, for an error of about 1e-5; a CPU multiplies exactly instead. Without `copy`,
-    the matmul itself rounds: XLA would write a rounded copy of an array that lies in memory already.
+    factor into two bfloat16s, for an error of about 1e-5; a CPU multiplies exactly instead.
+    `stored` is the index of a factor that lies in memory already, of which no rounded copy is to be written.
     """
     dtype = arrays[-1].dtype
     if compute_dtype is None or dtype == jnp.float64:
         return jnp.einsum(subscripts, *arrays, precision="highest")
     if compute_dtype == THREE_PASSES:
-        return jnp.einsum(subscripts, *arrays, precision=lax.DotAlgorithmPreset.BF16_BF16_F32_X3)
+        return _in_three_passes(subscripts, arrays, stored)
 
     def rounded(*arrays: Array) -> list[Array]:
         return [x.astype(compute_dtype) for x in arrays]
@@ -76,8 +81,19 @@ def einsum(subscripts: str, *arrays: Array, compute_dtype: str | None = None, co
         return jnp.einsum(subscripts, *(x.astype(dtype) for x in rounded(*arrays)))
 
     def natively(*arrays: Array) -> Array:
-        if not copy and compute_dtype == "bfloat16":
+        if stored is not None and compute_dtype == "bfloat16":
             return jnp.einsum(subscripts, *arrays, precision=lax.DotAlgorithmPreset.BF16_BF16_F32)
         return jnp.einsum(subscripts, *rounded(*arrays), preferred_element_type=dtype)
 
     return lax.platform_dependent(*arrays, cpu=on_cpu, default=natively)
+
+
+def _in_three_passes(subscripts: str, arrays: Sequence[Array], stored: int | None) -> Array:
+    multiply = functools.partial(jnp.einsum, subscripts, precision=lax.DotAlgorithmPreset.BF16_BF16_F32_X3)
+
+    def unfused(*arrays: Array) -> Array:
+        """XLA may fuse in reshapes that Triton cannot tile, and its own emitter lacks this product."""
+        apart = (x if i == stored else lax.optimization_barrier(x) for i, x in enumerate(arrays))
+        return lax.optimization_barrier(multiply(*apart))
+
+    return lax.platform_dependent(*arrays, cuda=unfused, default=multiply)

@@ -82,6 +82,26 @@ def test_a_step_on_an_h100_is_eight_launches_that_move_the_state_once(h100):
     assert not any(each.instruction.opcode == "copy" for each in launches)
 
 
+def test_three_passes_compile_for_an_h100_at_a_shape_that_xla_would_fuse_past_tiling(h100):
+    def attend(cache, inputs):
+        return kernels.attend(cache, inputs, scale=0.1, operands="bfloat16x3")
+
+    cache = kernels.Cache(*np.zeros((2, 2, 4, 32, 64), np.float32), np.zeros(2, np.int32), sliding=False)
+    inputs = tuple(np.zeros((2, 1, heads, 64), np.float32) for heads in (12, 4, 4))
+    assert "bf16_f32_x3" in device.compiled_text(jax.vmap(attend), cache, inputs)
+
+
+def test_within_a_checked_shard_map_on_an_h100_a_kernel_gives_way(h100):
+    case, mesh = gpu_cases.attention(64, "bfloat16"), device.mesh()
+    for is_checked, chosen in ((True, "xla"), (False, "gpu")):
+        mapped = jax.shard_map(
+            case.function, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"), check_vma=is_checked
+        )
+        assert [
+            each.implementation for each in kernels.implementations(mapped, *device.placed(case.arguments))
+        ] == [chosen]
+
+
 @pytest.mark.parametrize(
     ("forms", "chip", "columns", "chosen"),
     [

@@ -42,7 +42,7 @@ def test_three_passes_and_subnormal_scales_keep_the_bound(tmp_path, monkeypatch)
         return sum(einsum(subscripts, *pair) for pair in [(x_high, y_high), (x_high, y_low), (x_low, y_high)])
 
     monkeypatch.setattr(jnp, "einsum", on_a_tpu)
-    monkeypatch.setattr(lax, "platform_dependent", lambda x, default, tpu=None, **_: (tpu or default)(x))
+    monkeypatch.setattr(lax, "platform_dependent", lambda *x, default, tpu=None, **_: (tpu or default)(*x))
     path = files.write_with_subnormal_scales(tmp_path / "model")
     with kernels.forms("accelerator"):
         model = jssm.load(path)

@@ -6,6 +6,7 @@ import jax
 
 from jssm.kernels.kernel import Operation, lazy
 from jssm.kernels.partitioning import UncoveredError, mesh_of
+from jssm.pytree import nodes_of
 
 OLDEST_JAX = 0, 11, 2
 HOPPER = re.compile(r"NVIDIA G?H\d+")  # H100, H200, H800, H20, GH200
@@ -22,6 +23,8 @@ def on_hopper(name: str) -> Operation:
         )
         if jax.__version_info__ < OLDEST_JAX or not HOPPER.match(chip.device_kind):
             raise UncoveredError
+        if any(jax.typeof(x).manual_axis_type.varying for x in nodes_of(args, jax.Array)):
+            raise UncoveredError  # within a shard_map that checks what varies, which Pallas does not track
         return lazy(f"gpu.{name}")(*args, **options)
 
     return operation
