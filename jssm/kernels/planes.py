@@ -42,13 +42,15 @@ class Planes:
         )
 
     def multiply(self, x: Float[Array, "*T columns"], compute_dtype: str | None) -> Float[Array, "*T rows"]:
-        weights = self.to_array(x.dtype)
-        if self.scales and x.size == x.shape[-1]:
+        weights, vectors = self.to_array(x.dtype), lax.collapse(x, 0, -1)
+        if self.scales and len(vectors) == 1:
             # XLA dequantizes within a sum, but would write the weights out for the matrix units.
-            y = (weights * x.reshape(1, -1)).sum(axis=1).reshape(*x.shape[:-1], -1)
-            return lax.optimization_barrier(y)  # or each part of a fused projection is a launch
-        stored = None if self.scales or compute_dtype == self.codes.dtype.name else 0
-        return einsum("rk,...k->...r", weights, x, compute_dtype=compute_dtype, stored=stored)
+            # Without the barrier, each part of a fused projection would be a launch.
+            y = lax.optimization_barrier((weights * vectors).sum(axis=1))
+        else:
+            stored = None if self.scales or compute_dtype == self.codes.dtype.name else 0
+            y = einsum("rk,tk->tr", weights, vectors, compute_dtype=compute_dtype, stored=stored)
+        return y.reshape(*x.shape[:-1], len(weights))
 
     def take(self, rows: Int[Array, " T"]) -> "Planes":
         """Give some of the rows."""
