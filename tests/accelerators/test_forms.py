@@ -196,7 +196,7 @@ def operations(jaxpr):
             total += 2 * summed * equation.outvars[0].aval.size
         elif inner := list(jaxprs_in_params(params)):
             assert name != "while"
-            total += params.get("length", 1) * sum(map(operations, inner))
+            total += params.get("length", 1) * (max if name == "cond" else sum)(map(operations, inner))
         elif name not in ("broadcast_in_dim", "reshape", "transpose", "squeeze", "dynamic_update_slice"):
             total += max(each.aval.size for each in equation.outvars)
     return total
