@@ -1,10 +1,12 @@
 import dataclasses
+import os
 
 import gguf
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpy._core._multiarray_umath import __cpu_features__
 
 from jssm.formats.gguf import packing
 from jssm.kernels import Matrix
@@ -43,6 +45,14 @@ def test_product(form, tensor_type, tokens):
 def test_product_with_8_bit_activations(tensor_type):
     (matrix, exact), x = random_matrix(tensor_type, 45, 512), inputs(21, 512)
     assert_close(dataclasses.replace(matrix, activation_bits=8) @ x, x @ exact.T, 8e-3)
+
+
+def test_8_bit_activations_take_effect_on_a_processor_with_a_dot_product_of_bytes():
+    has_one = __cpu_features__.get("ASIMDDP") or __cpu_features__.get("AVX2")
+    if not has_one or "NUMBA_CPU_NAME" in os.environ:
+        pytest.skip("the kernels are not compiled for such a processor")
+    (matrix, _), x = random_matrix("Q4_K", 45, 512), inputs(21, 512)
+    assert not np.array_equal(dataclasses.replace(matrix, activation_bits=8) @ x, matrix @ x)
 
 
 @pytest.mark.parametrize("tensor_type", ["Q8_0", "F16"])

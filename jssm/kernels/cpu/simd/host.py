@@ -5,9 +5,18 @@ import platform
 
 from numba import config
 from numba.core.codegen import get_host_cpu_features
+from numpy._core._multiarray_umath import __cpu_features__
 
-_flags = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
+
+def _features() -> frozenset[str]:
+    """Give LLVM's names for them. Its detection leaves out Arm's dot product, and NumPy's has it."""
+    flags = config.CPU_FEATURES
+    if flags is None:
+        flags = get_host_cpu_features() + ",+dotprod" * __cpu_features__.get("ASIMDDP", False)
+    return frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
+
+
+FEATURES = _features()
 
 ARM = platform.machine().lower() in ("aarch64", "arm64")
 SUPPORTED = os.name == "posix" and (ARM or platform.machine().lower() in ("x86_64", "amd64"))

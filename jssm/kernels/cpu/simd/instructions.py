@@ -53,24 +53,29 @@ def _multiply_pairs(x: ir.Value, y: ir.Value) -> ir.Value:
     return builder().add(*(shuffle(products, range(first, 2 * host.LANES, 2)) for first in (0, 1)))
 
 
-def _fused(name: str, element: ir.IntType, *operands: Tile) -> Tile:
-    return _by_register(
-        lambda total, x, y: call(name, total.type, total, _as(element, x), _as(element, y)), *operands
-    )
+def _fused(name: str, *operands: Tile) -> Tile:
+    return _by_register(lambda total, x, y: call(name, total.type, total, x, y), *operands)
+
+
+def _sdot(total: ir.Value, x: ir.Value, y: ir.Value) -> ir.Value:
+    """As assembly, since LLVM refuses the intrinsic on a processor that it does not know by name."""
+    code = ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3.16b"
+    signature = ir.FunctionType(total.type, [total.type] * 3)
+    return builder().asm(signature, code, "=w,0,w,w", [total, x, y], side_effect=False)
 
 
 def dot_pairs(total: Tile, x: Tile, y: Tile) -> Tile:
     """total + x0 y0 + x1 y1 in each lane, whose words hold two int16."""
     if host.VNNI:
-        return _fused(f"llvm.x86.avx512.vpdpwssd.{32 * host.LANES}", I32, total, x, y)
+        return _fused(f"llvm.x86.avx512.vpdpwssd.{32 * host.LANES}", total, x, y)
     return _in_step(total + _by_register(lambda x, y: _multiply_pairs(_as(I16, x), _as(I16, y)), x, y))
 
 
 def dot_quads(total: Tile, x: Tile, y: Tile) -> Tile:
     """total + x0 y0 + ... + x3 y3, for unsigned bytes x of at most FUSED_BYTE_DOT_BITS and signed bytes y."""
     if host.ARM:
-        return _fused("llvm.aarch64.neon.sdot.v4i32.v16i8", I8, total, x, y)
-    return _fused(f"llvm.x86.avx512.vpdpbusd.{32 * host.LANES}", I32, total, x, y)
+        return _by_register(_sdot, total, x, y)
+    return _fused(f"llvm.x86.avx512.vpdpbusd.{32 * host.LANES}", total, x, y)
 
 
 def dot_halves(total: Tile, x: Tile, y: Tile) -> Tile:
