@@ -195,12 +195,13 @@ def bytes_on_one_device(abstract: object) -> int:
 
 
 def thread_count() -> int:
-    """Count the cores that this process may use, counting a container's quota.
+    """Count the physical cores that this process may use, counting a container's quota.
 
     `JSSM_THREADS` overrides it.
     """
     if not (given := os.environ.get("JSSM_THREADS", "").strip()):
-        return loky.cpu_count()
+        usable = loky.cpu_count()
+        return min(usable, psutil.cpu_count(logical=False) or usable)
     if not given.isdecimal() or not int(given):
         raise ValueError(f"JSSM_THREADS must be a count of 1 or more, not {given!r}")
     return int(given)

@@ -20,7 +20,8 @@ AHEAD, BURST = 1 << 19, 1024  # bytes that a helper fetches early, and between l
 LINE = 16
 EPOCH, TASK, FRAME, SEATS, LAST, NEXT, NEXT_BYTES = range(7)  # the epoch is odd while a job is open
 OWNED, INSIDE, AWAKE, SHARES = (LINE * i for i in range(1, 5))
-SUCCESSORS = SHARES + LINE * MAX_THREADS  # a share is its next task and its end
+TAKEN = SHARES + LINE * MAX_THREADS  # a share is its next task and its end
+SUCCESSORS = TAKEN + MAX_THREADS  # a word says whether a helper has each seat
 STREAMS = 16381  # a prime: successors are filed by address
 BOARD_WORDS = SUCCESSORS + 2 * STREAMS  # a successor is its address and its size
 
@@ -39,33 +40,45 @@ def _work(board: int, seat: int) -> None:
 
 
 @register_jitable
-def _join(board: int, done: int) -> tuple[int, int]:
-    """Help with the open job, unless its epoch is `done`. Gives the last epoch helped with, and the seat."""
+def _join(board: int, done: int, seat: int) -> int:
+    """Help with the open job, unless its epoch is `done`. Gives the last epoch helped with."""
     epoch = atomic_peek(board, EPOCH)
     if epoch == done or epoch % 2 == 0:
-        return done, 0
-    seat = atomic("add", board, INSIDE, 1) + 1
+        return done
+    atomic("add", board, INSIDE, 1)
     if atomic_peek(board, EPOCH) == epoch:  # its owner now waits for us before it reuses the board
         _work(board, seat)
     atomic("add", board, INSIDE, -1)
-    return epoch, seat
+    return epoch
+
+
+@register_jitable
+def _take_seat(board: int) -> int:
+    """Take the first free seat after the caller's. A helper keeps it, so it reads what it has fetched."""
+    seat = 1
+    while atomic("xchg", board, TAKEN + seat, 1):
+        seat = seat % (MAX_THREADS - 1) + 1
+    return seat
 
 
 def linger(board: int) -> int:
     """Help with jobs until none comes for a while. Whoever starts one adds it to AWAKE."""
+    seat = _take_seat(board)
     done = spins = stream = ahead = end = 0
     while spins < LINGER:
-        done, seat = _join(board, done)
-        spins = 0 if seat else spins + 1
-        if seat and peek(board, NEXT) != stream:  # a race here only wastes the fetches
-            stream, share = peek(board, NEXT), peek(board, NEXT_BYTES) // max(peek(board, SEATS), 1)
+        before, done = done, _join(board, done, seat)
+        spins = spins + 1 if done == before else 0
+        if done != before and peek(board, NEXT) != stream:  # a race here only wastes the fetches
+            stream, size = peek(board, NEXT), peek(board, NEXT_BYTES)
+            share = size // max(peek(board, SEATS), 1)
             ahead = stream + seat * share
-            end = ahead + min(share, AHEAD)
+            end = min(ahead + min(share, AHEAD), stream + size)
         if ahead < end:
             fetch(ahead, BURST)
             ahead += BURST
         else:
             relax(spins)
+    atomic("xchg", board, TAKEN + seat, 0)
     return atomic("add", board, AWAKE, -1)
 
 
@@ -84,7 +97,7 @@ def run(board: int, task: int, frame: int, tasks: int, seats: int, stream: int, 
     """Call task(frame, i) for each i below `tasks`. In order, they read the `size` bytes at `stream`."""
     done = spins = 0
     while atomic_peek(board, OWNED) or atomic("xchg", board, OWNED, 1):
-        done, spins = _join(board, done)[0], spins + 1
+        done, spins = _join(board, done, 0), spins + 1
         relax(spins)
     if size:
         _foresee(board, stream, size)
