@@ -35,7 +35,12 @@ class Integers:
 
     @property
     def bits(self) -> int:
-        return 8 if self.table else sum(plane.bits for plane in self.planes)
+        return max(self.table).bit_length() if self.table else sum(plane.bits for plane in self.planes)
+
+    @property
+    def largest(self) -> int:
+        """Give the largest magnitude that one can have."""
+        return max(self.zero, max(self.table, default=2**self.bits - 1) - self.zero)
 
     def unsigned(self, blocks: Any, numpy: Any) -> Any:
         """Give the integers before `zero` is taken off. The bytes lie along the middle of three axes."""
@@ -52,8 +57,12 @@ class Integers:
 @dataclasses.dataclass(frozen=True)
 class Float:
     byte: int
-    size: Literal[2, 4] = 2
+    dtype: Literal["float16", "bfloat16", "float32"] = "float16"
     negated: bool = False
+
+    @property
+    def size(self) -> int:
+        return 4 if self.dtype == "float32" else 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,6 +149,25 @@ def _iq4(byte: int, count: int) -> Integers:
     return Integers((_runs(byte, 4, 16, count),), zero=128, table=tuple(value + 128 for value in values))
 
 
+def _signed(plane: Plane, *magnitudes: int) -> Integers:
+    """Three bits choose a magnitude, and the fourth negates it."""
+    zero, padded = max(magnitudes), (*magnitudes, *[0] * (8 - len(magnitudes)))
+    return Integers((plane,), zero, table=tuple(zero + sign * each for sign in (1, -1) for each in padded))
+
+
+def _iq2(group: int) -> Layout:
+    count = 256 // group
+    subscales = Integers((_runs(132, 4, count // 2, count), _runs(132 + count // 2, 1, 1, count)))
+    return Layout(group, _signed(_runs(4, 4, 4, 256), 8, 25, 43), Float(0, "float32"), subscales)
+
+
+def _iq3(*magnitudes: int) -> Layout:
+    """With subscales its integers would be so large that the matmul had to round its input more coarsely."""
+    return Layout(32, _signed(_runs(4, 4, 4, 32), *magnitudes), Float(0, "float32"))
+
+
+_E2M1 = 0, 1, 2, 3, 4, 6, 8, 12  # twice the floats of four bits
+
 WIDENED = "widened"
 """The layout that takes, without loss, the types that no other describes."""
 
@@ -174,5 +202,13 @@ LAYOUTS: dict[str, Layout] = {
     "IQ4_NL": Layout(32, _iq4(2, 32), Float(0)),
     "IQ4_XS": Layout(32, _iq4(8, 256), Float(0), Integers((_runs(4, 4, 1, 8), _runs(2, 2, 1, 8)), zero=32)),
     "TQ2_0": Layout(32, Integers((_runs(0, 2, 32, 256),), zero=1), Float(64)),
-    WIDENED: Layout(16, _int8(4, 16), Float(0, size=4)),
+    # The rest are not as a file stores them: see `formats.gguf.transcoding`.
+    "MXFP4": Layout(32, _signed(_runs(2, 4, 16, 32), *_E2M1), Float(0, "bfloat16")),
+    "NVFP4": Layout(16, _signed(_runs(2, 4, 8, 16), *_E2M1), Float(0)),
+    "IQ2_XXS": _iq2(32),
+    "IQ2_XS": _iq2(16),
+    "IQ2_S": _iq2(16),
+    "IQ3_XXS": _iq3(4, 12, 20, 28, 36, 44, 52, 62),
+    "IQ3_S": _iq3(1, 3, 5, 7, 9, 11, 13, 15),
+    WIDENED: Layout(16, _int8(4, 16), Float(0, "float32")),
 }

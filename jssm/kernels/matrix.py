@@ -143,7 +143,7 @@ def _dequantize(
             blocks[:, number.byte + i].astype(f"uint{8 * number.size}") << 8 * i for i in range(number.size)
         ]
         bits = functools.reduce(jnp.bitwise_or, raw)
-        value = widen(bits.view(jnp.float32) if number.size == 4 else bits, dtype)[:, None]
+        value = widen(bits if number.dtype == "float16" else bits.view(number.dtype), dtype)[:, None]
         value = -value if number.negated else value
         return jnp.repeat(value * integers(factors), layout.group, axis=1) if factors else value
 

@@ -55,7 +55,7 @@ def test_planes_hold_every_type_without_loss(tensor_type):
     rows = files.random_rows(tensor_type, 5, 512)
     unpacked = planes.to_planes(tensor_type, rows)
     assert_same(jax.jit(Planes.to_array)(unpacked), packing.dequantize(tensor_type, rows))
-    if tensor_type not in packing.TABULATED:
+    if tensor_type not in packing.TRANSCODINGS:
         assert planes.from_planes(unpacked, packing.layout_of(tensor_type)).tobytes() == rows.tobytes()
     assert not tensor_type.startswith("Q4") or bytes_of(unpacked) < 1.03 * rows.nbytes
 

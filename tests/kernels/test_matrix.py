@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from numpy._core._multiarray_umath import __cpu_features__
 
 from jssm.formats.gguf import packing
+from jssm.formats.gguf.writer import stored_bytes
 from jssm.kernels import Matrix
+from jssm.kernels.matrix import data_shape
 from tests.files import random_matrix
 from tests.oracle import assert_close, assert_same, error
 
@@ -131,3 +133,19 @@ def test_shapes_are_checked(form):
         dataclasses.replace(matrix, data=matrix.data[:1]) @ inputs(64)
     with pytest.raises(TypeError, match="is float32, not uint8"):
         dataclasses.replace(matrix, data=matrix.data.astype(np.float32)) @ inputs(64)
+
+
+@pytest.mark.parametrize(
+    ("tensor_type", "most"),
+    [("MXFP4", 1.15), ("NVFP4", 1.15), *((each, 2.2) for each in TYPES if each.startswith(("IQ2", "IQ3")))],
+)
+def test_a_transcoded_type_stays_small(tensor_type, most):
+    matrix, _ = random_matrix(tensor_type, 32, 256)
+    assert matrix.panels.nbytes <= most * 32 * packing.row_bytes(tensor_type, 256)
+
+
+def test_a_scale_of_zero_gives_the_fingerprint_no_negative_zero():
+    rows = np.tile(np.uint8([0] * 4 + [0x9A] * 32), (32, 1))
+    panels = np.empty(data_shape((32, 64), "NVFP4"), np.uint8)
+    packing.pack("NVFP4", rows, panels)
+    assert not stored_bytes(Matrix(panels, (32, 64), "NVFP4"), "F32").view(np.uint8).any()

@@ -1,5 +1,6 @@
 """Between a GGUF tensor's bytes and the panels of a `Matrix`, without loss."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 
@@ -8,18 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jssm.formats.gguf.tensor_types import TENSOR_TYPES
+from jssm.formats.gguf.transcoding import TRANSCODINGS
 from jssm.kernels.layouts import LAYOUTS, PANEL, WIDENED, Layout
 
 FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(jnp.bfloat16)}
-TABULATED = frozenset(
-    "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 MXFP4 NVFP4".split()  # noqa: SIM905
-)
-"""Types whose weights are small integers from a table, times a scale that 16 or more of them share."""
 
 HELD_AS = {"F8_E4M3": "BF16"}
 """Float types that are read into a wider one, which holds each of their values exactly."""
 
-READABLE = FLOATS.keys() | HELD_AS.keys() | LAYOUTS.keys() - {WIDENED} | TABULATED
+READABLE = FLOATS.keys() | HELD_AS.keys() | LAYOUTS.keys() - {WIDENED} | TRANSCODINGS.keys()
 
 _F8_E4M3_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
 
@@ -27,13 +25,15 @@ _F8_E4M3_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(
 def layout_of(tensor_type: str) -> str | None:
     if tensor_type in FLOATS or tensor_type in HELD_AS:
         return None
-    return WIDENED if tensor_type in TABULATED else tensor_type
+    return TRANSCODINGS[tensor_type].layout_name if tensor_type in TRANSCODINGS else tensor_type
 
 
 def in_layout(tensor_type: str, rows: np.ndarray) -> tuple[str, np.ndarray]:
-    return (
-        (WIDENED, _widen(dequantize(tensor_type, rows))) if tensor_type in TABULATED else (tensor_type, rows)
-    )
+    """Give the name of the layout that holds a type, and the rows in it."""
+    if not (transcode := TRANSCODINGS.get(tensor_type)):
+        return tensor_type, rows
+    blocks = rows.reshape(-1, TENSOR_TYPES[tensor_type].block_bytes)
+    return transcode.layout_name, transcode(blocks).reshape(len(rows), -1)
 
 
 def row_bytes(tensor_type: str, columns: int) -> int:
@@ -63,6 +63,20 @@ def dequantize(tensor_type: str, rows: np.ndarray) -> np.ndarray:
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor_type])
 
 
+def converted(tensor_type: str, rows: np.ndarray, float_type: str) -> np.ndarray:
+    """Give the bytes of the same weights as floats."""
+    if tensor_type == "F8_E4M3" and rows.shape[1] % 2 == 0:
+        return _pairs_of_f8(float_type).take(rows.view(np.uint16)).view(np.uint8)
+    return dequantize(tensor_type, rows).astype(FLOATS[float_type]).view(np.uint8)
+
+
+@functools.cache
+def _pairs_of_f8(float_type: str) -> np.ndarray:
+    """Tabulate every two neighbouring weights, which halves the lookups."""
+    pairs = _F8_E4M3_VALUES[np.arange(1 << 16, dtype=np.uint16).view(np.uint8)].astype(FLOATS[float_type])
+    return pairs.view(f"u{2 * pairs.itemsize}")
+
+
 def is_finite(tensor_type: str, data: np.ndarray) -> bool:
     """Say whether a tensor's bytes hold only finite weights. For a block, that is so if its scales are."""
     if tensor_type in FLOATS:
@@ -90,16 +104,3 @@ def _matching_words(
 def _runs_of_words(layout: Layout) -> list[tuple[int, int, int]]:
     runs = [(width, list(words)) for width, words in itertools.groupby(layout.words, len)]
     return [(words[0].start, words[-1].stop, width) for width, words in runs]
-
-
-def _widen(weights: np.ndarray) -> np.ndarray:
-    """Blocks of the widened layout. A group's scale is the greatest common divisor of its weights."""
-    groups = weights.reshape(-1, LAYOUTS[WIDENED].group)
-    _, exponent = np.frexp(np.abs(groups).max(axis=1, keepdims=True))
-    with np.errstate(invalid="ignore"):
-        integers = np.ldexp(groups, 30 - exponent).astype(np.int32)
-    divisor = np.maximum(np.gcd.reduce(integers, axis=1, keepdims=True), 1)
-    scale = np.ldexp(divisor.astype(np.float32), exponent - 30)
-    scale[~np.isfinite(groups).all(axis=1)] = np.nan
-    parts = scale.view(np.uint8), (integers // divisor).astype(np.int8).view(np.uint8)
-    return np.concatenate(parts, axis=1).reshape(len(weights), -1)

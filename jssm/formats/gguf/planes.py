@@ -24,7 +24,11 @@ def to_planes(tensor_type: str, rows: np.ndarray) -> Planes:
         if isinstance(spec, Integers):
             return read_integers(spec, blocks).view(np.int8).reshape(len(rows), -1).T
         bits = _with_sign(spec, contiguous(blocks[:, spec.byte : spec.byte + spec.size]))
-        return bits.view(np.uint16 if spec.size == 2 else np.float32).reshape(len(rows), -1).T
+        return (
+            bits.view(np.uint16 if spec.dtype == "float16" else jnp.dtype(spec.dtype))
+            .reshape(len(rows), -1)
+            .T
+        )
 
     codes: Any = _narrowed(layout.codes, read_integers(layout.codes, blocks)).reshape(len(rows), -1)
     scales, offsets = (tuple(map(factor, specs)) for specs in layout.factors)

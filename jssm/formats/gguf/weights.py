@@ -113,11 +113,7 @@ def read_rows(placeholder: Placeholder, first: int, end: int, columns: range | N
         rows = np.ascontiguousarray(whole[:, start:stop])
     if placeholder.read_as == placeholder.tensor.type:
         return rows
-    return (
-        packing.dequantize(placeholder.tensor.type, rows)
-        .astype(packing.FLOATS[placeholder.read_as])
-        .view(np.uint8)
-    )
+    return packing.converted(placeholder.tensor.type, rows, placeholder.read_as)
 
 
 def _bytes(name: str, tensor: Tensor, starts: Sequence[int], size: int) -> np.ndarray:

@@ -13,12 +13,14 @@ import numpy as np
 from jssm.formats.gguf import packing, planes
 from jssm.formats.gguf.reader import Metadata, Tensor, Value
 from jssm.formats.gguf.tensor_types import TENSOR_TYPES
+from jssm.formats.gguf.transcoding import TRANSCODINGS
 from jssm.formats.gguf.weights import SLAB, slabs_of_panels
 from jssm.formats.replacing import replacing
 from jssm.formats.sources import Source
 from jssm.kernels import Matrix
 from jssm.kernels.layouts import LAYOUTS, WIDENED
 
+_CHECKED_TYPES = packing.FLOATS.keys() | LAYOUTS.keys() - TRANSCODINGS.keys()
 WRITABLE = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 """The types that weights can be rounded to."""
 
@@ -62,7 +64,7 @@ def write_gguf(
             for name, tensor in tensors.items():
                 with np.errstate(all="ignore"):
                     data = np.ascontiguousarray(contents(name)).view(np.uint8)
-                if tensor.type in (*packing.FLOATS, *LAYOUTS) and not packing.is_finite(tensor.type, data):
+                if tensor.type in _CHECKED_TYPES and not packing.is_finite(tensor.type, data):
                     raise ValueError(
                         f"{name} has weights that are not finite as {tensor.type}: nothing is saved"
                     )
@@ -99,7 +101,7 @@ def _own_type(matrix: Matrix) -> str | None:
 def stored_type(weights: Matrix | np.ndarray) -> str:
     """Give the tensor type that holds these weights without loss."""
     own = _own_type(weights) if isinstance(weights, Matrix) else None
-    return "F32" if own is None or own == WIDENED else own
+    return "F32" if own is None or own in (WIDENED, *TRANSCODINGS) else own
 
 
 def stored_bytes(weights: Matrix | np.ndarray, tensor_type: str) -> np.ndarray:
@@ -112,7 +114,10 @@ def stored_slabs(weights: Matrix | np.ndarray, tensor_type: str) -> Iterator[np.
     if not isinstance(weights, Matrix):
         yield np.asarray(weights, np.float32)
     elif _own_type(weights) != tensor_type:
-        yield gguf.quantize(np.asarray(weights.to_array()), gguf.GGMLQuantizationType[tensor_type])
+        floats = np.asarray(weights.to_array())
+        if weights.layout in TRANSCODINGS:
+            floats = floats + 0  # turns -0 into 0, as in the fingerprints that saved states hold
+        yield gguf.quantize(floats, gguf.GGMLQuantizationType[tensor_type])
     elif weights.planes:
         step = max(SLAB // weights.shape[-1], 1)
         for run in weights.planes:

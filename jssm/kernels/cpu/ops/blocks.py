@@ -8,7 +8,7 @@ from numba.core import cgutils
 
 from jssm.kernels.cpu.simd.instructions import look_up_bytes
 from jssm.kernels.cpu.simd.macros import F32, I16, I32, I64, Integer, Ref, Tile, builder
-from jssm.kernels.cpu.simd.vectors import fma, from_float16, full, load, load_as, to_float32
+from jssm.kernels.cpu.simd.vectors import fma, full, load, load_as, to_float32
 from jssm.kernels.layouts import LAYOUTS, PANEL, Float, Integers, Layout
 from jssm.kernels.matrix import Matrix
 
@@ -48,8 +48,7 @@ class Reader:
         return self._unsigned(spec, 0) - spec.zero
 
     def number(self, spec: Float) -> Tile:
-        value = self._word(I16 if spec.size == 2 else F32, spec.size, spec.byte)
-        value = from_float16(value) if spec.size == 2 else value
+        value = to_float32(self._word(I16 if spec.size == 2 else F32, spec.size, spec.byte), spec.dtype)
         return value * -1 if spec.negated else value
 
     def offset(self) -> Tile:

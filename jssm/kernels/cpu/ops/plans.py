@@ -7,7 +7,7 @@ from jssm.kernels.cpu.simd import host
 from jssm.kernels.cpu.simd.macros import I64, Ref, Tile, macro
 from jssm.kernels.cpu.simd.small import inlined
 from jssm.kernels.cpu.simd.vectors import load, maximum, shape, store
-from jssm.kernels.layouts import LAYOUTS, PANEL, Integers, Layout
+from jssm.kernels.layouts import LAYOUTS, PANEL, Layout
 
 BLOCK = 128  # tokens for each task: their inputs stay in cache while the panels pass
 
@@ -86,7 +86,7 @@ class Plan:
         Without subscales each group is summed alone.
         """
         subscales = self.layout.subscales
-        return _largest(self.layout.codes) * _largest(subscales) if subscales else 0
+        return self.layout.codes.largest * subscales.largest if subscales else 0
 
     @property
     def narrow_sums(self) -> int:
@@ -110,7 +110,3 @@ class Plan:
         else:  # large weights would leave too few of a sum's 32 bits to the input
             slab = span = 256 if largest < 1024 else 128 if largest < 2048 else 64
         return Rounding(form, self.layout.group, slab, span)
-
-
-def _largest(integers: Integers) -> int:
-    return max(integers.zero, 2**integers.bits - 1 - integers.zero)
