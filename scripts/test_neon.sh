@@ -12,11 +12,11 @@ root=$PWD/build/arm64
 
 if [ ! -d "$root/site" ]; then
   rm -rf "$root" && mkdir -p "$root"
-  mmdebstrap --quiet --variant=extract --architectures=arm64 --include=python3,libstdc++6,libgomp1 bookworm "$root"
-  python3 -m pip install --quiet --target "$root/site" --only-binary=:all: --python-version 3.11 \
+  mmdebstrap --quiet --variant=extract --architectures=arm64 --include=python3.15,libstdc++6,libgomp1 forky "$root"
+  python3 -m pip install --quiet --target "$root/site" --only-binary=:all: --python-version 3.15 \
     --platform=manylinux{2014,_2_27,_2_28}_aarch64 . chex hypothesis pytest pytest-xdist
 fi
 
 if [ $# -eq 0 ]; then set -- tests/kernels/test_matrix.py -k 8_bit; fi
 export QEMU_CPU=${QEMU_CPU:-neoverse-n1} PYTHONHOME=$root/usr PYTHONPATH=$PWD:$root/site
-qemu-aarch64-static -L "$root" "$root/usr/bin/python3.11" -m pytest -q "$@"
+qemu-aarch64-static -L "$root" "$root/usr/bin/python3.15" -m pytest -q "$@"
