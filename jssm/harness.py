@@ -151,7 +151,7 @@ class HarnessModel(TemplateLM):
         asked = [self._request(*request.args) for request in requests]
         parts, answers = collections.defaultdict(list), [""] * len(requests)
         with tqdm(desc="Running generate_until requests", total=len(requests), disable=disable_tqdm) as bar:
-            for index, part in self.engine.run(request for request, _ in asked):
+            for index, part in self.engine.run([request for request, _ in asked]):
                 parts[index].append(part)
                 if part.stopped:
                     answers[index] = self._answer(Completion.join(parts.pop(index)), until=asked[index][1])
@@ -165,7 +165,7 @@ class HarnessModel(TemplateLM):
                 raise ValueError(f"a continuation of {len(text)} tokens exceeds max_length={self.max_length}")
             return self.engine.prepare_score(text, self._last(context, self.max_length + 1 - len(text)))
 
-        for score in self.engine.run_scores(job(*pair) for pair in pairs):
+        for score in self.engine.run_in_order(job(*pair) for pair in pairs):
             if score.logprob != score.logprob:
                 raise ModelError(NOT_FINITE)
             yield score

@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jssm.kernels.pieces import Pieces
 from jssm.kernels.planes import Planes
 from jssm.kernels.segments import Segments
 from jssm.kernels.shapes import zero_padding
@@ -39,7 +40,8 @@ class Block:
     def apply(self, state: MixerState, h: Stream, segments: Segments) -> tuple[MixerState, Stream]:
         with jax.named_scope(type(self.mixer).__name__):
             state, y = self.mixer(constrain(self.norm, state), self.norm(h), segments)
-            if len(h) > 1 and nodes_of(self, Planes):
+            is_long = segments.has_lanes if isinstance(segments, Pieces) else len(h) > 1
+            if is_long and nodes_of(self, Planes):
                 # Or XLA cuts each block's new state from its activations at the very end, and keeps them all.
                 state, y = lax.optimization_barrier((state, y))
             h += self.scale * (self.post_norm(y) if self.post_norm else y)

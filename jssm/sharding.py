@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jssm.kernels import Cache
+from jssm.kernels.paged_attention import Pages
 from jssm.kernels.partitioning import DATA, MODEL, as_auto, call_with_auto_axes, devices_along, mesh_of
 from jssm.layers.linear import Linear
 from jssm.layers.recurrent import RecurrentState
@@ -17,7 +18,7 @@ from jssm.pytree import LogicalAxis, map_nodes, nodes_of
 
 T = TypeVar("T")
 P = ParamSpec("P")
-StateNode: Any = RecurrentState | Cache
+StateNode: Any = RecurrentState | Cache | Pages
 
 MESH_AXES = {
     "batch": DATA,
@@ -164,13 +165,7 @@ def on_auto_mesh(tree: T) -> T:
     return tree if all(one(x) is x for x in nodes_of(tree, jax.Array)) else map_nodes(one, tree, jax.Array)
 
 
-def under_auto_mesh(steps: Iterator[T]) -> Iterator[T]:
-    """Advance a loop on the host with any ambient mesh made Auto, which the caller does not see."""
-    while True:
-        ambient = jax.sharding.get_mesh()
-        with jax.set_mesh(as_auto(ambient)) if ambient.explicit_axes else contextlib.nullcontext():
-            try:
-                result = next(steps)
-            except StopIteration:
-                return
-        yield result
+def ambient_mesh_as_auto() -> contextlib.AbstractContextManager[object]:
+    """Within this context, any mesh that is set has Auto axes in place of Explicit ones."""
+    ambient = jax.sharding.get_mesh()
+    return jax.set_mesh(as_auto(ambient)) if ambient.explicit_axes else contextlib.nullcontext()

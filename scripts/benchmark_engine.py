@@ -1,12 +1,13 @@
-"""Time `Engine` on uneven requests, shared prefixes, scoring and speculation, for docs/performance.md.
+"""Time `Engine` on uneven requests, shared prefixes, scoring and drafts, for docs/performance.md.
 
-python scripts/benchmark_engine.py throughput prefix score speculation
+python scripts/benchmark_engine.py throughput short long programs prefix labels score speculation
 python scripts/benchmark_engine.py throughput --shape granite-4.0-h-350m --type Q4_K_M
 python scripts/benchmark_engine.py memory
 """
 
 import dataclasses
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -16,12 +17,14 @@ from pathlib import Path
 from typing import Any
 
 import click
+import jax
 import numpy as np
 
 import jssm
 from jssm.benchmark import ours, peer
 from jssm.benchmark.compare import compare, in_turn, peer_process, random_file, thread_count, timed
 from jssm.benchmark.workloads import HEADLINE, SWEEP
+from jssm.cache import keep_compiled_programs
 from jssm.formats.configs import configs
 
 
@@ -70,6 +73,71 @@ def throughput(path: Path, rounds: int) -> str:
     ratio, share = (seconds[side] / seconds["ours"] for side in ("peer", "predicted"))
     done = f"{fed:,} prompt and {made:,} new tokens in {seconds['ours']:.1f} s"
     return f"{done}: {ratio:.2f}x llama.cpp, and {share:.0%} of what the fixed shapes predict"
+
+
+def short(path: Path, rounds: int) -> str:
+    """128 prompts of 4 to 24 tokens beside 3 of 512, in prompt tokens per second."""
+    random, engine, lines = np.random.default_rng(0), jssm.Engine(path, prefix_memory=0), []
+    lengths = {"short": random.integers(4, 25, 128), "long": np.full(3, 512)}
+    prompts = {name: [token_ids(random, count) for count in each] for name, each in lengths.items()}
+    for name, (call, *rest) in {"generating": (engine.generate, 1), "scoring": (engine.score,)}.items():
+        seconds = in_turn({side: timed(call, each, *rest) for side, each in prompts.items()}, rounds)
+        few, many = (lengths[side].sum() / seconds[side] for side in prompts)
+        lines.append(f"{name} {few / many:.0%} ({few:.0f} / {many:.0f} tokens/s)")
+    return "; ".join(lines)
+
+
+def long(path: Path, rounds: int) -> str:
+    """One prompt of 17,000 tokens among 1,500 of 4 to 24, which all ask for 4. Each run has a process."""
+
+    def measure(with_long: bool, with_short: bool) -> np.ndarray:
+        with peer_process() as process:
+            return process.submit(_seconds_and_peak, path, with_long, with_short).result()
+
+    one, others, both = measure(True, False), measure(False, True), measure(True, True)
+    time_ratio, peak_ratio = both[0] / (one[0] + others[0]), both[1] / max(one[1], others[1])
+    return f"{time_ratio:.2f}x the time ({both[0]:.0f} s), {peak_ratio:.2f}x the peak ({both[1]:.0f} MB)"
+
+
+def _seconds_and_peak(path: Path, with_long: bool, with_short: bool) -> np.ndarray:
+    keep_compiled_programs()
+    random, engine = np.random.default_rng(0), jssm.Engine(path)
+    prompts = [token_ids(random, count) for count in random.integers(4, 25, 1500)] * with_short
+    prompts[500:500] = [token_ids(random, 17_000)] * with_long
+    seconds = next(timed(engine.generate, prompts, 4))
+    return np.array([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024])
+
+
+def programs(path: Path, rounds: int) -> str:
+    """Count the programs that an uneven batch, a shared prefix, a lone prompt and scoring compile."""
+    random, engine, compiled = np.random.default_rng(0), jssm.Engine(path), []
+    jax.clear_caches()
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, *_, **__: compiled.append(event.endswith("backend_compile_duration"))
+    )
+    lengths, shared = (
+        np.ceil(random.lognormal(np.log([40, 8]), 0.8, (40, 2))).astype(int),
+        token_ids(random, 300),
+    )
+    engine.generate([jssm.Request(token_ids(random, fed), max_new_tokens=made) for fed, made in lengths])
+    engine.generate([shared + token_ids(random, 9) for _ in range(3)], 4, top_p=0.9)
+    engine.generate([token_ids(random, 700)], 8, temperature=0)
+    engine.score([token_ids(random, count) for count in (5, 30, 100, 300)])
+    return f"{sum(compiled)} programs"
+
+
+def labels(path: Path, rounds: int) -> str:
+    """Six labels of 1 to 3 tokens after each of 40 contexts of 8 to 30."""
+    random, model, fed = np.random.default_rng(0), jssm.load(path), []
+    contexts = [each for count in random.integers(8, 31, 40) for each in [token_ids(random, count)] * 6]
+    texts = [token_ids(random, count) for count in (1, 1, 2, 2, 3, 3)] * 40
+
+    def score_all() -> None:
+        (engine := jssm.Engine(model)).score(texts, contexts)
+        fed.append(engine.counts["prompt tokens fed"])
+
+    seconds, needed = in_turn({"": timed(score_all)}, rounds)[""], sum(map(len, contexts[::6] + texts)) - 240
+    return f"{seconds:.1f} s, feeding {fed[0] / needed:.2f}x the tokens needed"
 
 
 def prefix(path: Path, rounds: int) -> str:
@@ -139,7 +207,9 @@ def memory() -> str:
     return ", ".join(peaks)
 
 
-SUITES = {suite.__name__: suite for suite in (throughput, prefix, score, speculation)}
+SUITES = {
+    suite.__name__: suite for suite in (throughput, short, long, programs, prefix, labels, score, speculation)
+}
 
 
 @click.command(help=__doc__)
@@ -148,6 +218,7 @@ SUITES = {suite.__name__: suite for suite in (throughput, prefix, score, specula
 @click.option("--type", "file_type", default="Q8_0", show_default=True)
 @click.option("--rounds", default=3, show_default=True)
 def main(suites: tuple[str, ...], shape: str, file_type: str, rounds: int) -> None:
+    keep_compiled_programs()
     for suite in suites:
         result = (
             SUITES[suite](random_file(configs()[shape], file_type), rounds) if suite in SUITES else memory()

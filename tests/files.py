@@ -11,6 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jssm.architectures.synthetic import write_random
+from jssm.engine import pool
+from jssm.engine.packing import pack
+from jssm.engine.seating import Seating
 from jssm.formats.configs import Config
 from jssm.formats.gguf import packing
 from jssm.kernels import Matrix
@@ -174,3 +177,10 @@ def run_python(*arguments, stdin=None, status=0, **environment):
     result = subprocess.run(command, input=stdin, encoding="utf-8", check=False, **options)
     assert result.returncode == status, result.stdout + result.stderr
     return result
+
+
+def blank_step(model, shape, rows, pages, replicas=1):
+    """The shapes of an engine's pool and sampler, and a step of no pieces."""
+    ends = np.zeros(model.vocabulary_size, bool)
+    arrays = pool.empty.eval_shape(model, ends, replicas * rows, replicas * pages, False)
+    return *arrays, pack(shape, [[]] * replicas, [0] * replicas, Seating(replicas, rows, pages), rows)

@@ -128,7 +128,7 @@ def test_max_length_rolls_windows_and_cuts_contexts():
 def test_the_default_length_and_batch_size(tiny):
     assert HarnessModel(str(DEMO)).max_length == 2048
     hybrid = HarnessModel(str(tiny("jamba")), batch_size=4)
-    assert (hybrid.max_length, hybrid.engine._budget.most_rows) == (4096, 4)
+    assert (hybrid.max_length, hybrid.engine._budget.batch_size) == (4096, 4)
 
 
 def test_chat_templates_and_special_tokens(model, tmp_path):

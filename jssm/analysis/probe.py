@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jssm.analysis.sites import Editing, Recording, apply_edits, reduced
+from jssm.kernels.pieces import Pieces, each_piece
 from jssm.kernels.segments import Segments
 from jssm.kernels.selective_scan import Result, State, Streams, discretize
 from jssm.kernels.shapes import zero_padding
@@ -35,10 +36,15 @@ def probe_block(
     state: MixerState,
     h: Stream,
     segments: Segments,
-    start: Int[Array, ""],
+    positions: Int[Array, " T"],
 ) -> tuple[MixerState, Stream, dict[str, Array]]:
-    """Give what the block gives for the tokens from position `start` on, and what was recorded."""
-    probe = _Probe(records, edits, start + jnp.arange(len(h), dtype=jnp.int32), segments.length)
+    """Give what the block gives for the tokens at these positions, and what was recorded.
+
+    With `Pieces` for its segments, it can only edit.
+    """
+    probe = _Probe(
+        records, edits, positions, jnp.int32(len(h)) if isinstance(segments, Pieces) else segments.length
+    )
     mixer = map_nodes(lambda ssm: _ProbedSSM(**vars(ssm), probe=probe), block.mixer, SSM)
     probed = dataclasses.replace(block, mixer=_ProbedMixer(mixer, probe))  # type: ignore[arg-type]
     state, h = probed.apply(state, h, segments)
@@ -69,6 +75,14 @@ class _ProbedSSM(SSM):
     ) -> Result:
         assert gate is not None
         return self.probe.scan(self, functools.partial(SSM.scan, self), state, inputs, gate, segments)
+
+    def scan_pieces(self, pool: Array, inputs: Streams, gate: Array, pieces: Pieces) -> Result:
+        def advance(state: State, streams: tuple[Streams, Array, Array], segments: Segments) -> Result:
+            inputs, gate, positions = streams
+            probe = dataclasses.replace(self.probe, positions=positions, length=segments.length)
+            return dataclasses.replace(self, probe=probe).scan(state, inputs, gate, segments)
+
+        return each_piece(advance, pool, (inputs, gate, self.probe.positions), pieces)
 
 
 @dataclasses.dataclass(eq=False)

@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from jssm.analysis.probe import probe_block, ssm_in
 from jssm.analysis.sites import SCAN_SITES, Editing, Record, Recording, for_layer
 from jssm.checks import Tokens, checked_input, checked_tokens
+from jssm.kernels.pieces import Pieces, each_piece
 from jssm.kernels.segments import Segments
 from jssm.kernels.shapes import require_shape, zero_padding
 from jssm.layers.base import Stream
@@ -114,8 +115,17 @@ class Edited(Model):
         return *super().empty_state(capacity, dtype), jnp.int32(0)
 
     def mix(self, state: State, h: Stream, segments: Segments) -> tuple[State, Stream]:
-        new_state, h, _ = _mix(self, (), self.edits, state[:-1], h, segments, state[-1])
-        return (*new_state, state[-1] + segments.length), h
+        if isinstance(segments, Pieces):
+            end, positions = each_piece(_count, state[-1], h, segments)
+        else:
+            end, positions = _count(state[-1], h, segments)
+        new_state, h, _ = _mix(self, (), self.edits, state[:-1], h, segments, positions)
+        return (*new_state, end), h
+
+
+def _count(start: Int[Array, ""], h: Stream, segments: Segments) -> tuple[Int[Array, ""], Int[Array, " T"]]:
+    """Give the position after some tokens, and that of each."""
+    return start + segments.length, start + jnp.arange(len(h), dtype=jnp.int32)
 
 
 def edited(model: Model, *edits: Editing) -> Model:
@@ -153,14 +163,14 @@ def _mix(
     state: State,
     h: Stream,
     segments: Segments,
-    start: Int[Array, ""],
+    positions: Int[Array, " T"],
 ) -> tuple[State, Stream, Traces]:
     new_state = []
     traces: Traces = {record.name: {} for record in records}
     for layer, (block, block_state) in enumerate(zip(model.blocks, state, strict=True)):
         has_scan = ssm_in(block) is not None
         requests = for_layer(records, layer, has_scan), for_layer(edits, layer, has_scan)
-        block_state, h, kept = probe_block(block, *requests, block_state, h, segments, start)
+        block_state, h, kept = probe_block(block, *requests, block_state, h, segments, positions)
         new_state.append(block_state)
         for name, values in kept.items():
             traces[name][layer] = values
@@ -182,7 +192,7 @@ def _run(
             if inputs.ndim == 1
             else zero_padding(inputs.astype(dtype), length)
         )
-        return _mix(model, records, edits, state, h, segments, start)
+        return _mix(model, records, edits, state, h, segments, _count(start, h, segments)[1])
 
     def advance(carry: Carry, inputs: Array, segments: Segments) -> tuple[Carry, tuple[Stream, Traces]]:
         state, start, totals = carry

@@ -46,7 +46,7 @@ def embed(
     array = output if output and output.suffix.lower() == ".npy" else None
 
     def run(prepared: Iterable[Job]) -> Iterator[tuple[int, Fields]]:
-        for index, vector in enumerate(engine.run_embeddings(prepared)):
+        for index, vector in engine.run_jobs(prepared):
             yield (
                 index,
                 {"embedding": vector.tolist()} if np.isfinite(vector).all() else {"error": NOT_FINITE},

@@ -22,7 +22,8 @@ from jssm.cli.batches import resuming
 from jssm.cli.batches.columns import Fields
 from jssm.cli.batches.records import RecordWriter, has_failed
 from jssm.cli.plans import failure
-from jssm.cli.tasks import BAD_ROW, Task, Work
+from jssm.cli.tasks import Task, Work
+from jssm.engine.requests import BAD_REQUEST
 from jssm.machine import agreed_flags
 
 
@@ -99,7 +100,7 @@ def _require_a_good_row(work: Work, tasks: Iterator[Task]) -> None:
         try:
             work.job(task)
             return
-        except BAD_ROW as error:
+        except BAD_REQUEST as error:
             causes = causes or [f"row {task.key.line}: {error}"]
     raise ValueError(
         f"no row of the input can be run, so the output is left as it was ({(*causes, 'it is empty')[0]})"
@@ -125,7 +126,7 @@ def _answer(work: Work, tasks: Iterable[Task], writer: RecordWriter, tally: _Tal
             unwritten.append(task)
             try:
                 job = work.job(task)
-            except BAD_ROW as error:
+            except BAD_REQUEST as error:
                 finish(task, failure(task.prompt, str(error)))
             else:
                 running[next(indices)] = task

@@ -18,7 +18,6 @@ from jssm.openai.requests import EMBEDDINGS, read_call
 class Plan(NamedTuple):
     jobs: list[Job]
     record: Callable[[list[Any]], Fields]  # from the completions of each job in turn, or from their vectors
-    embeds: bool = False
 
 
 def of_job(job: Job) -> Plan:
@@ -55,7 +54,7 @@ def of_openai_row(engine: Engine, row: OpenAIRow, defaults: Mapping[str, Any]) -
         response = {"status_code": 200, "request_id": responses.unique_id("req_"), "body": body}
         return {"id": responses.unique_id("batch_req_"), "response": response, "error": None}
 
-    return Plan(call.jobs, record, embeds)
+    return Plan(call.jobs, record)
 
 
 def failure(prompt: object, cause: str, code: str = "invalid_request") -> Fields:
@@ -75,25 +74,18 @@ def _first_error(completions: Iterable[Completion]) -> str | None:
 
 def run(engine: Engine, plans: Iterable[Plan]) -> Iterator[tuple[int, Fields | None]]:
     """Give each plan's index with its record, and with None now and then while it runs."""
-    for embeds, alike in itertools.groupby(enumerate(plans), key=lambda each: each[1].embeds):
-        yield from _run_alike(engine, alike, embeds)
-
-
-def _run_alike(
-    engine: Engine, plans: Iterable[tuple[int, Plan]], embeds: bool
-) -> Iterator[tuple[int, Fields | None]]:
     owners: dict[int, tuple[int, Plan]] = {}  # of each running job
     # By plan, and then by job and sample.
     results: dict[int, dict[tuple[int, int], object]] = collections.defaultdict(dict)
     numbers = itertools.count()
 
     def jobs() -> Iterator[Job]:
-        for index, plan in plans:
+        for index, plan in enumerate(plans):
             for job in plan.jobs:
                 owners[next(numbers)] = index, plan
                 yield job
 
-    for number, sample, result in (_vectors if embeds else _completions)(engine, jobs()):
+    for number, sample, result in _whole_results(engine, jobs()):
         index, plan = owners[number]
         if result is not None:
             results[index][number, sample] = result
@@ -106,13 +98,12 @@ def _run_alike(
         yield index, plan.record([done[key] for key in sorted(done)])
 
 
-def _vectors(engine: Engine, jobs: Iterable[Job]) -> Iterator[tuple[int, int, object]]:
-    return ((number, 0, vector) for number, vector in enumerate(engine.run_embeddings(jobs)))
-
-
-def _completions(engine: Engine, jobs: Iterable[Job]) -> Iterator[tuple[int, int, object]]:
-    """Give each job's number, the sample's, and the completion once it is whole."""
+def _whole_results(engine: Engine, jobs: Iterable[Job]) -> Iterator[tuple[int, int, object]]:
+    """Give each job's number, the sample's, and the vector, or the completion once it is whole."""
     parts = collections.defaultdict(list)
-    for number, part in engine.run(jobs):
-        parts[key := (number, part.sample)].append(part)
-        yield *key, Completion.join(parts.pop(key)) if part.stopped else None
+    for number, part in engine.run_jobs(jobs):
+        if isinstance(part, Completion):
+            parts[key := (number, part.sample)].append(part)
+            yield *key, Completion.join(parts.pop(key)) if part.stopped else None
+        else:
+            yield number, 0, part

@@ -41,7 +41,7 @@ def score(
         return engine.prepare_score(text, settings.pop("context", None), **settings)
 
     def run(prepared: Iterable[Job]) -> Iterator[tuple[int, Fields]]:
-        return enumerate(map(record, engine.run_scores(prepared)))
+        return ((index, record(result)) for index, result in engine.run_jobs(prepared))
 
     def record(result: Score) -> Fields:
         if not math.isfinite(result.logprob):

@@ -9,14 +9,10 @@ from jssm.cli.batches import records
 from jssm.cli.batches.columns import Columns, Fields, OpenAIRow, Row
 from jssm.engine.engine import Engine
 from jssm.engine.repeats import Repeats
-from jssm.engine.requests import as_integer
-from jssm.errors import ModelError
+from jssm.engine.requests import BAD_REQUEST, as_integer
 from jssm.formats.gguf.fingerprint import fingerprint
 from jssm.formats.gguf.origin import origin_of
 from jssm.text.vocabulary import tokenizer_digest
-
-BAD_ROW = ValueError, TypeError, OverflowError, RecursionError, ModelError
-"""These fail one row, and the others still run."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +49,7 @@ class Work:
         try:
             copied = records.copied(self.columns.others(row.fields))
             prompt, settings = (None, {}) if error else self.columns.split(row.fields)
-        except BAD_ROW as problem:
+        except BAD_REQUEST as problem:
             error = str(problem)
         prompt = list(map(as_integer, prompt)) if isinstance(prompt, list) else prompt
         settings = {name: as_integer(value) for name, value in settings.items()}

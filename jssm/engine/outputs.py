@@ -1,8 +1,8 @@
 """One sequence's chosen tokens, as the parts of its completion."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-from jssm.engine.decoding import Draw
+from jssm.engine.drawing import Drawn
 from jssm.engine.requests import Completion, Job
 from jssm.kernels.sampling import NO_TOKEN
 from jssm.model import past_max_length
@@ -11,13 +11,30 @@ from jssm.text.decoding import Detokenizer, StreamDecoder
 NOT_FINITE = "the model gave logits that are not finite: its weights are probably damaged"
 
 
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    top: tuple[Any, Any] | None = None  # the likeliest ids there, and their log-probabilities
+
+
+def tokens_of(drawn: Drawn, turns: int = 1) -> list[list[Token]]:
+    """Give each draw's token in every turn, from arrays on the host."""
+    count = drawn.token.shape[-1]
+    ids, logprobs = (each.reshape(-1, count)[:turns].T.tolist() for each in (drawn.token, drawn.logprob))
+    if drawn.top is None:
+        return [list(map(Token, *each)) for each in zip(ids, logprobs, strict=True)]
+    tops = (each.reshape(-1, count, each.shape[-1]).swapaxes(0, 1) for each in drawn.top)
+    return [
+        list(map(Token, own, theirs, zip(*top, strict=True)))
+        for own, theirs, *top in zip(ids, logprobs, *tops, strict=True)
+    ]
+
+
 class Output:
     """Text that may be the start of a stop string is held back until that is known."""
 
-    def __init__(
-        self, index: int, sample: int, job: Job, tokenizer: Detokenizer, max_length: int | None
-    ) -> None:
-        self.index, self.sample, self.job = index, sample, job
+    def __init__(self, sample: int, job: Job, tokenizer: Detokenizer, max_length: int | None) -> None:
+        self.sample, self.job = sample, job
         self.tokens: list[int] = []
         self.stopped: Any = None
         self._ends, self._held = tokenizer.end_ids, ""
@@ -31,11 +48,11 @@ class Output:
     def remaining(self) -> int:
         return self._most - len(self.tokens)
 
-    def add(self, draws: Draw) -> Completion:
-        """Take this sequence's draws, on the host. Those that follow a stop are dropped."""
+    def add(self, drawn: list[Token]) -> Completion:
+        """Take this sequence's next tokens. Those that follow a stop are dropped."""
         settings, error = self.job.settings, None
         text, before, stops = self._held, len(self.tokens), settings.stop
-        for token in draws.token[: self.remaining].tolist():
+        for token, _, _ in drawn[: self.remaining]:
             if token == NO_TOKEN or token in self._ends:
                 self.stopped, error = ("error", NOT_FINITE) if token == NO_TOKEN else ("end", None)
                 break
@@ -58,21 +75,26 @@ class Output:
             text, self._held = text[:cut], text[cut:]
         elif self.stopped != "stop" and not settings.keep_state:  # whoever resumes finishes the character
             text += self._decoder.feed([], final=True)
-        kept = self.tokens[before:]
+        return self._part(text, drawn[: len(self.tokens) - before], error)
+
+    def fail(self, cause: str) -> Completion:
+        self.stopped = "error"
+        return self._part(self._held + self._decoder.feed([], final=True), [], cause)
+
+    def _part(self, text: str, kept: list[Token], error: str | None) -> Completion:
+        settings = self.job.settings
         return Completion(
             text,
-            kept,
+            [token.id for token in kept],
             self.stopped,
-            draws.logprob[: len(kept)].tolist() if settings.logprobs else None,
+            [token.logprob for token in kept] if settings.logprobs else None,
             error=error,
-            top_logprobs=self._likeliest(draws, len(kept)),
+            top_logprobs=list(map(self._likeliest, kept)) if settings.top_logprobs else None,
             sample=self.sample,
             prompt_tokens=len(self.job.tokens),
         )
 
-    def _likeliest(self, draws: Draw, steps: int) -> list[dict[int, float]] | None:
-        if not (count := self.job.settings.top_logprobs):
-            return None
-        assert draws.top is not None
-        tokens, logprobs = (each[:steps, :count].tolist() for each in draws.top)
-        return [dict(zip(*each, strict=True)) for each in zip(tokens, logprobs, strict=True)]
+    def _likeliest(self, token: Token) -> dict[int, float]:
+        assert token.top is not None
+        ids, logprobs = (each[: self.job.settings.top_logprobs].tolist() for each in token.top)
+        return dict(zip(ids, logprobs, strict=True))

@@ -3,22 +3,29 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, cast
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
 import xxhash
 
+from jssm.errors import ModelError
 from jssm.formats.states import Snapshot
 from jssm.kernels.sampling import Sampling
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
+
+AllowedTokens = Callable[[int, list[int]], np.ndarray]
+"""Given a sample's number and its new tokens so far, says which tokens of the vocabulary may come next."""
 
 SAMPLING = tuple(field.name for field in dataclasses.fields(Sampling))
 TEMPLATE_VARIABLES = "tools", "enable_thinking", "add_generation_prompt", "continue_final_message"
 FRAMING = ("parse_special", "chat_template_kwargs", *TEMPLATE_VARIABLES)
 INTEGERS = "max_new_tokens", "min_new_tokens", "seed", "top_k", "n", "top_logprobs"
 MOST_TOKENS, MOST_SAMPLES, MOST_TOP_LOGPROBS = 2**31 - 1, 4096, 20
+
+BAD_REQUEST = ValueError, TypeError, OverflowError, RecursionError, ModelError
+"""What preparing a request may raise. These fail it alone, and the others still run."""
 
 
 class Request:
@@ -87,7 +94,8 @@ class Settings:
 
     @property
     def adjusts_logits(self) -> bool:
-        return bool(self.min_new_tokens or self.presence_penalty or self.frequency_penalty or self.logit_bias)
+        penalizes = self.presence_penalty or self.frequency_penalty or self.sampling.repetition_penalty != 1
+        return bool(penalizes or self.min_new_tokens or self.logit_bias)
 
 
 SETTINGS = (*SAMPLING, *(field.name for field in dataclasses.fields(Settings)[1:]), *FRAMING)
@@ -175,6 +183,9 @@ class Job:
     before: int = 0  # how many tokens of that the attention caches hold
     context: int = 0  # how many of the tokens are fed for the state alone
     default_seed: int = 0  # if the settings give none
+    kind: Literal["completion", "score", "embedding"] = "completion"
+    is_chat: bool = False
+    allowed_tokens: AllowedTokens | None = None
 
     @property
     def history(self) -> np.ndarray:
@@ -234,3 +245,14 @@ class Score:
     @property
     def perplexity(self) -> float:
         return float(np.exp(-self.logprob / self.logprobs.size)) if self.logprobs.size else np.nan
+
+
+Result = Completion | Score | np.ndarray
+"""A part of a completion, a score or an embedding."""
+
+
+class Ticket(NamedTuple):
+    """Where a request's results go."""
+
+    caller: Any
+    number: int

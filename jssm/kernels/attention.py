@@ -137,8 +137,7 @@ def sliding_attention(
 def _among_new(
     q: Array, k: Array, v: Array, visible: Bool[Array, "T T"], compute_dtype: str | None
 ) -> Softmax:
-    nothing = jnp.full_like(q[..., 0], NO_SCORE), jnp.zeros_like(q[..., 0]), jnp.zeros_like(q)
-    return _absorb(nothing, q, k.swapaxes(0, 1), v.swapaxes(0, 1), visible, compute_dtype)
+    return absorb_keys(empty_softmax(q), q, k.swapaxes(0, 1), v.swapaxes(0, 1), visible, compute_dtype)
 
 
 def _written(state: State, k: Array, v: Array, position: Array, segments: Segments) -> State:
@@ -161,7 +160,11 @@ def _within(age: Array, window: int) -> Array:
     return (age >= 0) & (age <= window)
 
 
-def _absorb(
+def empty_softmax(q: Array) -> Softmax:
+    return jnp.full_like(q[..., 0], NO_SCORE), jnp.zeros_like(q[..., 0]), jnp.zeros_like(q)
+
+
+def absorb_keys(
     softmax: Softmax,
     q: Array,
     keys: Array,
@@ -194,7 +197,7 @@ def _block_of(
     ages = jnp.arange(len(q), dtype=jnp.int32)[:, None] + back[None]
     visible = _within(ages, slots) & ((back <= position) & (slot >= block * size))[None]
     k, v = (lax.dynamic_slice_in_dim(each, first, size, axis=1) for each in (keys, values))
-    return _absorb(softmax, q, k, v, visible, compute_dtype)
+    return absorb_keys(softmax, q, k, v, visible, compute_dtype)
 
 
 def _skipping_unfilled(absorb: Absorb, softmax: Softmax, filled: Array, slots: int) -> Softmax:

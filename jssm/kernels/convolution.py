@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from jssm.kernels.dispatch import run
 from jssm.kernels.kernel import Implementation, Kernel, lazy
 from jssm.kernels.partitioning import replicated
+from jssm.kernels.pieces import Pieces, each_piece
 from jssm.kernels.segments import Segments
 from jssm.kernels.shapes import require_axes, require_shape, where_tokens, zero_padding
 
@@ -48,11 +49,23 @@ def conv(
     return state, y
 
 
-def conv_streams(weights: Weights, states: Arrays, inputs: Inputs, *, silu: bool) -> tuple[Arrays, Arrays]:
+def conv_streams(
+    weights: Weights, states: Arrays, inputs: tuple[Arrays, Segments | Pieces], *, silu: bool
+) -> tuple[Arrays, Arrays]:
     """Run `conv` on several streams in one call, which costs a decode step less than one call for each."""
     dtype = jnp.promote_types(jnp.result_type(*states), jnp.float32)
     weights, states, streams = jax.tree.map(lambda x: jnp.asarray(x, dtype), (weights, states, inputs[0]))
-    return run(_CONV, weights, states, (streams, inputs[1]), silu=silu)
+    kernel = _CONV_PIECES if isinstance(inputs[1], Pieces) else _CONV
+    return run(kernel, weights, states, (streams, inputs[1]), silu=silu)
+
+
+def convolve_pieces(
+    weights: Weights, pools: Arrays, inputs: tuple[Arrays, Pieces], *, silu: bool
+) -> tuple[Arrays, Arrays]:
+    def advance(states: Arrays, streams: Arrays, segments: Segments) -> tuple[Arrays, Arrays]:
+        return conv_streams(weights, states, (streams, segments), silu=silu)
+
+    return each_piece(advance, pools, *inputs)
 
 
 def convolve(weights: Weights, states: Arrays, inputs: Inputs, *, silu: bool) -> tuple[Arrays, Arrays]:
@@ -97,4 +110,7 @@ _CONV = Kernel(
     "conv",
     convolve,
     cpu=Implementation(lazy("cpu.ops.convolution:convolve"), lazy("cpu.ops.backward.convolution:convolve")),
+)
+_CONV_PIECES = Kernel(
+    "conv_pieces", convolve_pieces, cpu=Implementation(lazy("cpu.ops.convolution:convolve_pieces"))
 )

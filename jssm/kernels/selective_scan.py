@@ -13,6 +13,7 @@ from jssm.kernels.dispatch import run
 from jssm.kernels.gpu import on_hopper
 from jssm.kernels.kernel import Implementation, Kernel, lazy
 from jssm.kernels.partitioning import WHOLE
+from jssm.kernels.pieces import Pieces, each_piece
 from jssm.kernels.segments import Segments, only_finite, quarantine, release
 from jssm.kernels.shapes import (
     along_last,
@@ -34,6 +35,7 @@ STEPWISE = 8
 State = Float[Array, "H P N"]
 Result = tuple[State, Float[Array, "T H P"]]
 Streams = tuple[Array, Array, Array, Array]
+Gated = tuple[Array, Array, Array, Array, Array]  # x, dt, b, c and the gate
 
 
 @pytree
@@ -108,6 +110,22 @@ def scan(
     )
     segments = Segments.of(len(x), length, starts)
     return run(_SCAN, Weights(a, dt_bias, skip, operands), state, Inputs(x, dt, b, c, gate, decay, segments))
+
+
+def scan_pieces(weights: Weights, pool: Array, streams: Gated, pieces: Pieces) -> Result:
+    """Run `scan` on each piece, from its own row of a pool of states.
+
+    The CPU's kernel gives exactly what single steps give, so no bit depends on where a text is cut.
+    """
+    weights = jax.tree.map(lambda x: jnp.asarray(x, pool.dtype), weights)
+    return run(_SCAN_PIECES, weights, pool, (streams, pieces))
+
+
+def selective_scan_pieces(weights: Weights, pool: Array, inputs: tuple[Gated, Pieces]) -> Result:
+    def advance(state: State, streams: Gated, segments: Segments) -> Result:
+        return run(_SCAN, weights, state, Inputs(*streams, None, segments))
+
+    return each_piece(advance, pool, *inputs)
 
 
 def discretize(a: Array, dt_bias: Float[Array, " H"] | None, dt: Float[Array, "T H"]) -> tuple[Array, Array]:
@@ -246,6 +264,9 @@ _SCAN = Kernel(
     tpu=Implementation(lazy("tpu.selective_scan:selective_scan"), only_by_name=True),
     xla=Implementation(lazy("xla.selective_scan:selective_scan")),
     head_axes=((0, 0, Inputs._make([1, 1, 1, 1, 1, 1, WHOLE])), (0, 1)),
+)
+_SCAN_PIECES = Kernel(
+    "scan_pieces", selective_scan_pieces, cpu=Implementation(lazy("cpu.ops.selective_scan:scan_pieces"))
 )
 _DISCRETIZE = Kernel(
     "discretize", discretization, cpu=Implementation(lazy("cpu.ops.discretize:discretization")), rowwise=True

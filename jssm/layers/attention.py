@@ -1,6 +1,7 @@
 """Grouped-query attention with a cache."""
 
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +9,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jssm.kernels import Cache, attend
+from jssm.kernels.paged_attention import Inputs, attend_pieces
+from jssm.kernels.pieces import Pieces
 from jssm.kernels.segments import Segments
 from jssm.layers.base import Norm, Stream
 from jssm.layers.linear import FusedLinear, Linear, SeparateLinears
@@ -62,19 +65,20 @@ class Attention:
         keys, values = (jnp.zeros((self.num_kv_heads, slots, self.head_dim), dtype) for _ in range(2))
         return Cache(keys, values, jnp.int32(0), sliding=slots == self.window)
 
-    def __call__(self, cache: Cache, u: Stream, segments: Segments) -> tuple[Cache, Stream]:
+    def __call__(self, cache: Any, u: Stream, segments: Segments | Pieces) -> tuple[Any, Stream]:
+        """Take a `Cache` with `Segments`, or `Pages` with `Pieces`."""
         q, k, v = (each.reshape(len(u), -1, self.head_dim) for each in self.qkv_proj(u))
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        if self.rotary:
-            positions = segments.positions(cache.position, len(u))
-            q, k = self.rotary(q, positions), self.rotary(k, positions)
-        cache, y = attend(
-            cache,
-            (q, k, v),
-            segments.length,
-            scale=self.scale,
-            operands=self.compute_dtype,
-            starts=segments.starts,
-        )
+        scale, rounding = self.scale, self.compute_dtype
+        if isinstance(segments, Pieces):
+            inputs = Inputs(*self._turned(q, k, segments.token_positions(len(u))), v, segments)
+            cache, y = attend_pieces(cache, inputs, scale=scale, window=self.window, compute_dtype=rounding)
+        else:
+            q, k = self._turned(q, k, segments.positions(cache.position, len(u)))
+            length, starts = segments
+            cache, y = attend(cache, (q, k, v), length, scale=scale, operands=rounding, starts=starts)
         return cache, self.out_proj @ y.reshape(len(u), -1)
+
+    def _turned(self, q: Array, k: Array, positions: Int[Array, " T"]) -> tuple[Array, Array]:
+        return (self.rotary(q, positions), self.rotary(k, positions)) if self.rotary else (q, k)

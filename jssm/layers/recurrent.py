@@ -8,8 +8,9 @@ from jaxtyping import Array, Float
 
 from jssm.kernels import scan
 from jssm.kernels.convolution import conv_streams
+from jssm.kernels.pieces import Pieces
 from jssm.kernels.segments import Segments
-from jssm.kernels.selective_scan import Result, State, Streams
+from jssm.kernels.selective_scan import Result, State, Streams, Weights, scan_pieces
 from jssm.pytree import axes, pytree, static
 
 Histories = tuple[Float[Array, "history _"], ...]
@@ -28,7 +29,7 @@ class Conv1d:
         return tuple(jnp.zeros((self.kernel_size - 1, size), dtype) for size in self.sizes)
 
     def __call__(
-        self, state: Histories, streams: tuple[Array, ...], segments: Segments
+        self, state: Histories, streams: tuple[Array, ...], segments: Segments | Pieces
     ) -> tuple[Histories, tuple[Array, ...]]:
         return conv_streams((self.taps, self.bias), state, (streams, segments), silu=True)
 
@@ -52,11 +53,14 @@ class SSM:
     compute_dtype: str | None = static(default=None, repr=False)
 
     def __call__(
-        self, state: State, x: Array, dt: Array, b: Array, c: Array, z: Array, segments: Segments
+        self, state: State, x: Array, dt: Array, b: Array, c: Array, z: Array, segments: Segments | Pieces
     ) -> tuple[State, Float[Array, "T H*P"]]:
         x, z = (each.reshape(len(dt), self.num_heads, self.head_dim) for each in (x, z))
         b, c = (each.reshape(len(dt), self.num_groups, self.state_size) for each in (b, c))
-        state, y = self.scan(state, (x, dt, b, c), z, segments)
+        if isinstance(segments, Pieces):
+            state, y = self.scan_pieces(state, (x, dt, b, c), z, segments)
+        else:
+            state, y = self.scan(state, (x, dt, b, c), z, segments)
         return state, y.reshape(len(dt), -1)
 
     def scan(
@@ -80,6 +84,11 @@ class SSM:
             operands=self.compute_dtype,
             starts=segments.starts,
         )
+
+    def scan_pieces(self, pool: Array, inputs: Streams, gate: Array, pieces: Pieces) -> Result:
+        """Run the kernel for a pool of states. Analysis overrides this too."""
+        weights = Weights(self.a, self.dt_bias, self.skip, self.compute_dtype)
+        return scan_pieces(weights, pool, (*inputs, gate), pieces)
 
 
 @pytree

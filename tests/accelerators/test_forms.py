@@ -16,7 +16,8 @@ import jssm
 from jssm import analysis, kernels
 from jssm.architectures.synthetic import abstract_model
 from jssm.benchmark.ours import operations_per_token
-from jssm.engine.decoding import feed_step
+from jssm.engine.budget import Shape
+from jssm.engine.steps import feed
 from jssm.formats.configs import configs
 from jssm.formats.gguf import packing, planes
 from jssm.formats.gguf.fingerprint import fingerprint
@@ -91,16 +92,15 @@ def test_the_pallas_scan_lowers_for_a_tpu_only_by_name(forms):
 @pytest.mark.parametrize("shape", [*files.MAIN_SHAPES, *files.HYBRIDS, "nemotron"])
 def test_exports_have_no_cpu_kernel_or_callback(tiny, shape):
     model = jssm.load(tiny(shape, "Q4_0"))
-    state, batch = (
-        jax.eval_shape(functools.partial(jssm.init_state, model, rows, 512)) for rows in (None, 1)
-    )
+    state = jax.eval_shape(functools.partial(jssm.init_state, model, None, 512))
+    *batch, packed = files.blank_step(model, Shape(17, 1, 1, 16), rows=1, pages=2)
 
     def gradient(model, state):
         floats, rest = jssm.partition((model, state))
         return jax.grad(lambda floats: jssm.prefill(*jssm.combine(floats, rest), TOKENS)[1][0])(floats)
 
     def everything(model, state, batch):
-        loop = feed_step(model, batch, TOKENS[:1], np.ones(1, bool), np.zeros(301, bool))
+        loop = feed(model, *batch, packed.step)
         return jssm.step(model, state, 1), jssm.prefill(model, state, TOKENS), loop, gradient(model, state)
 
     with kernels.forms("tuned"):  # as on a machine that has the accelerator

@@ -15,10 +15,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jssm.kernels import attention, convolution, matrix, norm, selective_scan, softmax
+from jssm.kernels import attention, convolution, matrix, norm, paged_attention, selective_scan, softmax
 from jssm.kernels.cpu.runtime import ffi
 from jssm.kernels.kernel import backward_of
 from jssm.kernels.partitioning import UncoveredError
+from jssm.kernels.pieces import PageTable, Pieces
 from jssm.kernels.segments import Segments
 from tests.files import random_matrix
 from tests.oracle import assert_close
@@ -175,6 +176,30 @@ def test_attention(steps, slots, position, sharing):
         segments(steps, steps - position % 2),
     )
     check(attention._ATTENTION, None, tuple(draw(2, 2, slots, 16)), inputs, compute_dtype=None)
+
+
+@few
+@given(st.lists(st.tuples(st.integers(0, 40), st.integers(0, 470)), min_size=3, max_size=3), st.booleans())
+def test_pieces(sizes, is_windowed):
+    """Row r holds the pages 5 - r and r."""
+    (lengths, positions), rows, steps = np.array(sizes, np.int32).T, np.array([2, 0, 1], np.int32), 120
+    table = PageTable(5 - rows, *np.array([[0, 1, 2, 2, 1, 0]] * 2 + [[1, 1, 1, 0, 0, 0]], np.int32))
+    firsts = np.cumsum(lengths, dtype=np.int32) - lengths
+    pieces = Pieces(rows, firsts, lengths, positions, positions % 2 == 0, table, singles=0, width=40)
+
+    inputs = (draw(steps, 528), draw(steps, 16)), pieces
+    pools = draw(3, 3, 528), draw(3, 3, 16)
+    check(convolution._CONV_PIECES, (draw(544, 4), draw(544)), pools, inputs, silu=True)
+
+    weights = selective_scan.Weights(-np.abs(draw(6)), draw(6), draw(6))
+    (x, gate), (b, c) = draw(2, steps, 6, 16), draw(2, steps, 2, 16)
+    check(selective_scan._SCAN_PIECES, weights, draw(3, 6, 16, 16), ((x, draw(steps, 6), b, c, gate), pieces))
+
+    pages = paged_attention.Pages(*draw(2, 6, 2, paged_attention.PAGE, 16))
+    inputs = paged_attention.Inputs(draw(steps, 6, 16), *draw(2, steps, 2, 16), pieces)
+    check(
+        paged_attention._PAGED, None, pages, inputs, window=70 if is_windowed else 1 << 30, compute_dtype=None
+    )
 
 
 @few

@@ -1,16 +1,21 @@
 """The causal convolution."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 
 from jssm.kernels.convolution import Arrays, Inputs, Weights, by_stream
 from jssm.kernels.cpu.ops.documents import as_bounds, first_of, length_of
+from jssm.kernels.cpu.ops.pieces import Kind, as_table, for_each_piece
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
+from jssm.kernels.cpu.runtime.memory import address
 from jssm.kernels.cpu.simd import elementary
 from jssm.kernels.cpu.simd.host import LANES
 from jssm.kernels.cpu.simd.macros import Ref, Tile, builder, macro
 from jssm.kernels.cpu.simd.vectors import full, load, load_transposed, scratch, shape, store, sum_rows, where
 from jssm.kernels.partitioning import UncoveredError
+from jssm.kernels.pieces import Pieces
 from jssm.kernels.shapes import pad_to_multiple
 
 MAX_TAPS = 16
@@ -38,6 +43,25 @@ def convolve(
     )
     trimmed = tuple(each[:, :size] for each, size in zip(results, 2 * sizes, strict=True))
     return trimmed[:count], trimmed[count:]
+
+
+def covers_pieces(width: int, sizes: Sequence[int]) -> bool:
+    return 1 < width <= MAX_TAPS and not any(size % LANES for size in sizes)
+
+
+def convolve_pieces(
+    weights: Weights, pools: Arrays, inputs: tuple[Arrays, Pieces], *, silu: bool, in_place: bool
+) -> tuple[Arrays, Arrays]:
+    (taps, bias), (streams, pieces), count = weights, inputs, len(pools)
+    width, sizes, steps = taps.shape[1], [xs.shape[1] for xs in streams], len(streams[0])
+    if not covers_pieces(width, sizes):
+        raise UncoveredError
+    tasks, bias = sum(-(-size // CHANNELS) for size in sizes), jnp.zeros(len(taps)) if bias is None else bias
+    aliases = {i: 3 + i for i in range(count)}
+    how = Launch(tasks * len(pieces.rows), 20 * steps * sum(sizes), [*pools, *streams], aliases)
+    operands = as_table(pieces, steps, tasks), taps, bias.astype(taps.dtype), *pools, *streams
+    results = launch(_convolve_pieces, how, *operands, width=width, silu=silu, count=count)
+    return tuple(results[:count]), tuple(results[count:])
 
 
 @macro
@@ -99,9 +123,17 @@ def _convolve(width: int, silu: bool, count: int) -> Task:
                     products = load(by_tap, (0, channel - first), width, LANES) * inputs
                     out = activate(sum_rows(products) + load(bias, before + channel, 1, LANES))
                 store(y, (step, channel), out)
-        if first_step == 0:
+        # A piece with no tokens must not write: another may be using its row.
+        if first_step == 0 and (length > 0 or address(state, (0, 0)) != address(new_state, (0, 0))):
             for channel in range(first, end, LANES):
                 inputs = window(state, xs, length - 1, channel, history, history)
                 store(new_state, (0, channel), since(first_of(bounds, length - 1), length - 1, inputs))
 
     return task
+
+
+def _convolve_pieces(width: int, silu: bool, count: int) -> Task:
+    rows: list[Kind] = ["row"] * count
+    tokens: list[Kind] = ["tokens"] * count
+    kinds: list[Kind] = ["table", "whole", "whole", *rows, *tokens, *rows, *tokens]
+    return for_each_piece(_convolve(width, silu, count), kinds, TOKENS)

@@ -1,4 +1,7 @@
-"""`Segments` as a kernel reads them: one array of the length and then, if it is packed, `firsts`."""
+"""`Segments` as a kernel reads them: one array of the length and then, if it is packed, `firsts`.
+
+Tokens past the end of `firsts` belong to the last document that it names.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +25,9 @@ def length_of(bounds: Ref) -> int:
 @inlined
 def first_of(bounds: Ref, step: int) -> int:
     """Give the first token of a token's document, or `CONTINUED`."""
-    return load(bounds, step + 1) if 0 <= step < shape(bounds)[0] - 1 else CONTINUED
+    return (
+        load(bounds, min(step + 1, shape(bounds)[0] - 1)) if step >= 0 and shape(bounds)[0] > 1 else CONTINUED
+    )
 
 
 @inlined

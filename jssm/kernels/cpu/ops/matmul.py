@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from jssm.kernels import routing
 from jssm.kernels.cpu.ops import blocks
-from jssm.kernels.cpu.ops.plans import BLOCK, Plan, deliver, share, source, tile_lanes, tile_rows
+from jssm.kernels.cpu.ops.plans import BLOCK, Plan, deliver, is_blank, share, source, tile_lanes, tile_rows
 from jssm.kernels.cpu.ops.quantized_matmul import quantized_matmul
 from jssm.kernels.cpu.ops.rounding import round_tokens
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
@@ -138,11 +138,12 @@ def _float_matmul(kind: str, rows: int) -> Task:
         panel, column, first, end = share(index, runs, ys)
         for entry in range(first, end, rows):
             tokens = tokens_of(places, entry, x, ys[0])
+            used = 0 if is_blank(x, places, entry, rows, shape(ys[0])[0] // shape(x)[0]) else columns
             for lane in range(0, PANEL, lanes):
                 total = full(0, rows, lanes)
-                for k in range(0, columns - step + 1, step):
+                for k in range(0, used - step + 1, step):
                     total = add_columns(total, weights, x, (panel, tokens, lane), k, step)
-                for k in range(columns // step * step, columns):
+                for k in range(used // step * step, used):
                     total = add_columns(total, weights, x, (panel, tokens, lane), k, 1)
                 store(totals, (0, lane), total)
             for i in range(rows):

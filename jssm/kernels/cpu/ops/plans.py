@@ -4,9 +4,10 @@ import dataclasses
 from typing import Any, Literal
 
 from jssm.kernels.cpu.simd import host
+from jssm.kernels.cpu.simd.host import LANES
 from jssm.kernels.cpu.simd.macros import I64, Ref, Tile, macro
 from jssm.kernels.cpu.simd.small import inlined
-from jssm.kernels.cpu.simd.vectors import load, maximum, shape, store
+from jssm.kernels.cpu.simd.vectors import load, magnitude, maximum, shape, store, sum_lanes
 from jssm.kernels.layouts import LAYOUTS, PANEL, Integers, Layout
 
 BLOCK = 128  # tokens for each task: their inputs stay in cache while the panels pass
@@ -24,6 +25,20 @@ def share(index: Tile, runs: Ref, ys: tuple[Ref, ...]) -> tuple[Any, ...]:
 def source(places: Ref, entry: Tile, sharing: Tile) -> Tile:
     """Give the row of the input that an entry reads. Each feeds `sharing` neighbouring rows of the result."""
     return maximum(load(places, entry), 0) // sharing
+
+
+@inlined
+def is_blank(x: Ref, places: Ref, first: int, rows: int, sharing: int) -> bool:
+    """Say whether a tile of entries reads only zeros, as the padding of a packed step does. It is skipped."""
+    columns = shape(x)[1]
+    if columns < LANES:
+        return False
+    for entry in range(first, first + rows):
+        token = source(places, entry, sharing)
+        for k in range(0, columns if load(places, entry) >= 0 else 0, LANES):
+            if sum_lanes(magnitude(load(x, (token, min(k, columns - LANES)), 1, LANES))) != 0:
+                return False
+    return True
 
 
 @inlined

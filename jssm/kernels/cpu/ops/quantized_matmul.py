@@ -139,7 +139,7 @@ def quantized_matmul(plan: Plan) -> Task:
         return fma(part, load_column(scales, (slab, tile, 0, 0), rows), total)
 
     def task(index: int, buffers: tuple[Ref, ...]) -> None:
-        (data, places, runs, codes, scales, starts, sums), ys = buffers[:7], buffers[7:]
+        (data, places, runs, codes, scales, starts, sums, blanks), ys = buffers[:8], buffers[8:]
         data, groups = ending_in(data, panel_bytes), shape(data)[1] * per_block
         panel, column, run_start, run_end = share(index, runs, ys)
         unpacked, totals = scratch(per_slab, vector_count, PANEL), scratch(BLOCK, PANEL)
@@ -148,11 +148,16 @@ def quantized_matmul(plan: Plan) -> Task:
             end = min(first + BLOCK, run_end)
             for entry in range(end - first):
                 store(totals, (entry, 0), full(0, 1, PANEL))
-            for slab in range(shape(codes)[0]):
+            filled = end // rows
+            while filled > first // rows and load(blanks, filled - 1):
+                filled -= 1
+            for slab in range(shape(codes)[0] if filled > first // rows else 0):
                 count = min(per_slab, groups - slab * per_slab)
                 for nth in range(count):
                     stash(unpacked, data, panel, slab, nth)
-                for tile in range(first // rows, end // rows):
+                for tile in range(first // rows, filled):
+                    if load(blanks, tile):
+                        continue
                     for lane in range(0, PANEL, lanes):
                         place, at, dots = (panel, slab, tile, lane), (tile * rows - first, lane), nothing()
                         for nth in range(count):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jssm.kernels.cpu.ops.plans import Plan, Rounding, source
+from jssm.kernels.cpu.ops.plans import Plan, Rounding, is_blank, source
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
 from jssm.kernels.cpu.simd.macros import F32, I8, I16, I32, Ref, Tile, macro
 from jssm.kernels.cpu.simd.vectors import (
@@ -23,12 +23,13 @@ from jssm.kernels.cpu.simd.vectors import (
 
 
 class Rounded(NamedTuple):
-    """Each has the axes (slabs, tiles of tokens, groups in a slab, tokens in a tile)."""
+    """All but the last have the axes (slabs, tiles of tokens, groups in a slab, tokens in a tile)."""
 
     codes: jax.Array  # with a last axis for the group's words
     scales: jax.Array
     starts: jax.Array  # what the weights' zero point adds to a dot product
     sums: jax.Array  # of the codes, for the weights' offsets
+    blanks: jax.Array  # for each tile, whether it is all zeros. The rest then holds nothing for it
 
 
 def round_tokens(tokens: jax.Array, places: jax.Array, sharing: int, plan: Plan) -> Rounded:
@@ -37,7 +38,9 @@ def round_tokens(tokens: jax.Array, places: jax.Array, sharing: int, plan: Plan)
     axes = -(-tokens.shape[1] // rounding.slab), tiles, rounding.slab // rounding.group, plan.rows
     codes = jax.ShapeDtypeStruct((*axes, rounding.words), jnp.int32)
     others = [jax.ShapeDtypeStruct(axes, dtype) for dtype in (jnp.float32, jnp.int32, jnp.float32)]
-    how = Launch(tiles, 4 * sharing * tokens.size, [codes, *others])
+    how = Launch(
+        tiles, 4 * sharing * tokens.size, [codes, *others, jax.ShapeDtypeStruct((tiles,), jnp.int32)]
+    )
     numbers = jnp.array([plan.layout.codes.zero, plan.largest_weight, sharing], jnp.int32)
     return Rounded(*launch(_round, how, tokens, places, numbers, rounding=rounding))
 
@@ -69,10 +72,12 @@ def _round(rounding: Rounding) -> Task:
         )
 
     def task(tile: int, buffers: tuple[Ref, ...]) -> None:
-        x, places, numbers, codes, scales, starts, sums = buffers
+        x, places, numbers, codes, scales, starts, sums, blanks = buffers
         columns, rows = shape(x)[1], shape(codes)[3]
         zero, largest_weight, sharing = load(numbers, 0), load(numbers, 1), load(numbers, 2)
-        for row in range(rows if load(places, tile * rows) >= 0 else 0):
+        blank = is_blank(x, places, tile * rows, rows, sharing)
+        store(blanks, tile, int(blank))
+        for row in range(0 if blank else rows):
             token = source(places, tile * rows + row, sharing)
             for first in range(0, columns, span):
                 slab, end = first // slab_width, min(first + span, columns)

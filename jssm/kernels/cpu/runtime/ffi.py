@@ -65,7 +65,7 @@ class Launch:
     work: int  # roughly its multiply-adds
     results: Sequence[jax.Array | jax.ShapeDtypeStruct]  # their shapes and dtypes
     aliases: Mapping[int, int] = dataclasses.field(default_factory=dict)  # result -> the operand it reuses
-    streams: bool = False  # the tasks read the first operand from start to end
+    streams: float = 0  # the share of the first operand that the tasks read in order, from its start
 
 
 def launch(
@@ -81,10 +81,14 @@ def launch(
     aliases = {operand: result for result, operand in how.aliases.items()}
     call = jax.ffi.ffi_call(TARGET, results, vmap_method="expand_dims", input_output_aliases=aliases)
     serial_tasks = how.tasks * SERIAL_WORK // max(how.work, 1)
-    streamed = operands[0].size * operands[0].dtype.itemsize * how.streams
+    streamed = int(operands[0].size * operands[0].dtype.itemsize * how.streams)
     fields = np.array([digest, how.tasks, len(results[0].shape), serial_tasks, streamed], np.int64)
     with jax.named_scope(factory.__name__):
         return list(call(*operands, call=fields))
+
+
+def is_available() -> bool:
+    return _start()[0] is not None
 
 
 @functools.cache

@@ -1,0 +1,157 @@
+"""Requests that come and go while the engine runs, and failures that touch only their own."""
+
+import concurrent.futures
+import threading
+
+import numpy as np
+import pytest
+
+import jssm
+from jssm import DEMO, Request
+from jssm.engine import steps
+from jssm.engine.options import CompletionSettings
+from jssm.engine.requests import SETTINGS, Completion
+from tests.oracle import assert_same
+
+
+@pytest.fixture(scope="module")
+def model():
+    return jssm.load(DEMO)
+
+
+@pytest.fixture
+def engine(model):
+    return jssm.Engine(model)
+
+
+def drained(engine, results=()):
+    results = list(results)
+    while engine.unfinished:
+        results += engine.step()
+    return results
+
+
+def whole(results, number):
+    return Completion.join([part for owner, part in results if owner == number])
+
+
+def test_requests_of_every_kind_join_one_that_is_running(engine):
+    first, early = engine.submit("It was", max_new_tokens=90, logprobs=True), []
+    while not early:
+        early = engine.step()
+    second = engine.submit(Request("She", top_k=5), max_new_tokens=7)
+    scored, embedded = map(
+        engine.submit, (engine.prepare_score("Mr. Darcy"), engine.prepare_embedding("Oh!"))
+    )
+    results = drained(engine, early)
+    assert results[-1][0] == first
+    assert [whole(results, first)] == engine.generate("It was", 90, logprobs=True)
+    assert [whole(results, second)] == engine.generate("She", 7, top_k=5)
+    assert_same(dict(results)[scored].logprobs, engine.score("Mr. Darcy")[0].logprobs)
+    assert_same(dict(results)[embedded], engine.embed("Oh!")[0])
+    assert engine.step() == []
+
+
+def test_an_aborted_request_gives_up_its_row_and_nothing_more(model):
+    engine = jssm.Engine(model, batch_size=2)
+    endless = [engine.submit("It", max_new_tokens=10**9, min_new_tokens=10**9, n=2) for _ in range(2)]
+    assert {number for _ in range(4) for number, _ in engine.step()} <= set(endless)
+    last = engine.submit("She", max_new_tokens=3)
+    assert last not in dict(engine.step() + engine.step())
+    for number in [*endless, 99]:
+        engine.abort(number)
+    results = drained(engine)
+    assert {number for number, _ in results} == {last}
+    assert [whole(results, last)] == engine.generate("She", 3)
+
+
+def test_a_stream_that_is_left_is_aborted(model):
+    engine = jssm.Engine(model, batch_size=1)
+    next(engine.stream("It", 10**9, min_new_tokens=10**9))
+    assert len(engine.generate("She", 2)[0].tokens) == 2
+
+
+def test_one_thread_steps_while_others_submit_or_generate(engine):
+    prompts = [f"Letter {i}" for i in range(8)]
+    expected, results = [engine.generate(prompt, 30)[0] for prompt in prompts], []
+
+    def serve():
+        while sum(bool(part.stopped) for _, part in results) < 4:
+            results.extend(engine.step(timeout=60))
+
+    with concurrent.futures.ThreadPoolExecutor(9) as threads:
+        server = threads.submit(serve)
+        numbers = threads.map(lambda prompt: engine.submit(prompt, max_new_tokens=30), prompts[:4])
+        generated = list(threads.map(lambda prompt: engine.generate(prompt, 30)[0], prompts[4:]))
+        server.result()
+    assert [whole(results, number) for number in numbers] + generated == expected
+
+
+def test_a_slow_iterable_holds_up_no_result(engine):
+    answered = threading.Event()
+
+    def prompts():
+        yield "It was"
+        assert answered.wait(120)
+        yield "She"
+
+    finished = []
+    for index, part in engine.run(prompts(), max_new_tokens=5):
+        if part.stopped:
+            finished.append(index)
+            answered.set()
+    assert finished == [0, 1]
+
+
+def test_a_bad_request_fails_alone(engine):
+    def prompts():
+        yield from ["It", Request("a", top_p=2), [10**6], Request("a", beams=2), None, "She"]
+        raise OSError("the source broke")
+
+    results = []
+    with pytest.raises(OSError, match="the source broke"):
+        results.extend(engine.run(prompts(), max_new_tokens=3))
+    assert [whole(results, index) for index in (0, 5)] == engine.generate(["It", "She"], 3)
+    for index, cause in enumerate(["top_p must be", "vocabulary", "no setting 'beams'", "each prompt"], 1):
+        assert whole(results, index).stopped == "error"
+        assert cause in whole(results, index).error
+    with pytest.raises(ValueError, match="top_p must be"):
+        engine.submit("a", top_p=2)
+    with pytest.raises(TypeError, match="no setting 'beams'"):
+        engine.run([], beams=2)
+    assert not engine.unfinished
+
+
+def test_an_interrupted_step_loses_nothing(engine, monkeypatch):
+    settings, burst = {"max_new_tokens": 70, "logprobs": True, "frequency_penalty": 0.5}, steps.burst
+
+    def interrupted(*args):
+        burst(*args)
+        raise KeyboardInterrupt
+
+    number = engine.submit("It was", **settings)
+    early = [result for _ in range(3) for result in engine.step()]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(steps, "burst", interrupted) or engine.step()
+    assert early
+    assert [whole(drained(engine, early), number)] == engine.generate("It was", **settings)
+
+
+def test_allowed_tokens_decide_each_draw_and_fail_only_their_request(engine):
+    ids = np.arange(engine.model.vocabulary_size)
+    requests = [
+        Request("It", n=2, allowed_tokens=lambda sample, made: ids == 300 + 50 * sample + len(made)),
+        Request("It", allowed_tokens=lambda _, made: ids < 1 / (2 - len(made)) + 300),
+        Request("It", allowed_tokens=lambda *_: ids < 0),
+        "She",
+    ]
+    with pytest.raises(jssm.ModelError, match="allowed_tokens failed: ZeroDivisionError") as failure:
+        engine.generate(requests, 4, min_new_tokens=4)
+    first, second, raised, empty, plain = failure.value.results
+    assert (first.tokens, second.tokens) == ([300, 301, 302, 303], [350, 351, 352, 353])
+    assert [(each.stopped, len(each.tokens)) for each in (raised, empty)] == [("error", 2), ("error", 0)]
+    assert [plain] == engine.generate("She", 4, min_new_tokens=4)
+
+
+def test_every_setting_is_typed():
+    assert set(CompletionSettings.__annotations__) == {*SETTINGS, "state", "allowed_tokens"}
