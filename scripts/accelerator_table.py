@@ -3,6 +3,7 @@
     pip install -e ".[h100]"
     python scripts/accelerator_table.py
     python scripts/accelerator_table.py nemotron-h-4b --type Q4_K_M
+    python scripts/accelerator_table.py --engine
 
 Decode's bytes are over what it needs: the file's weights that a step uses, and one read and one write of the
 state.
@@ -13,6 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,8 +25,12 @@ import numpy as np
 
 import jssm
 from jssm.architectures.synthetic import abstract_model
+from jssm.engine import pool, steps
+from jssm.engine.budget import Shape
+from jssm.engine.packing import blank_step
 from jssm.formats.configs import configs
 from jssm.formats.gguf.origin import origin_of
+from jssm.kernels.paged_attention import PAGE
 from jssm.layers.experts import Router
 from jssm.pytree import nodes_of
 from jssm.states import bytes_of
@@ -50,6 +56,28 @@ CASES = [
     Case("mamba2-2.7b", "BF16", None),
     Case("mamba-2.8b", "BF16", None),
     Case("granite-4.0-h-tiny", "Q8_0", None),
+]
+
+
+class EngineCase(NamedTuple):
+    shape: str
+    matrix_type: str
+    rows: int  # of the pool, each with `CONTEXT` tokens of attention cache
+    step: Shape
+
+
+CONTEXT = 1024
+
+ENGINE_CASES = [
+    EngineCase(shape, "Q8_0", rows, step)
+    for shape in ("mamba2-2.7b", "nemotron-h-4b")
+    for rows, step in [
+        (1, Shape(1, 1, 0, 1)),
+        (64, Shape(64, 64, 0, 1)),
+        (64, Shape(64 + 512, 64, 8, 128)),
+        (64, Shape(512, 0, 32, 32)),
+        (1, Shape(PROMPT, 0, 1, PROMPT)),
+    ]
 ]
 
 
@@ -84,6 +112,28 @@ def measure(case: Case, forms: str, precision: str) -> str:
     return f"{moved / (weights_used(model, case.sequences) + 2 * bytes_of(state)):.2f}x, {len(launches):,}"
 
 
+def measure_engine(case: EngineCase, forms: str, precision: str) -> str:
+    """Count a step of `Engine` up to its logits. Sampling is a program of its own."""
+    model = abstract_model(configs()[case.shape], case.matrix_type, device.mesh(), precision)
+    pages, ends = case.rows * CONTEXT // PAGE, np.zeros(model.vocabulary_size, bool)
+    states, sampler = pool.empty.eval_shape(model, ends, case.rows, pages, False)
+    step = dataclasses.replace(blank_step(case.step, 1, case.rows, pages).step, reported=None)
+    with jssm.kernels.forms(forms):
+        text = device.compiled_text(steps.feed, model, states, sampler, step, donated=(1,))
+    launches = traffic.launches(text)
+    moved = math.fsum(each.bytes for each in launches)
+    if case.step.lanes:
+        return f"{moved / 1e9:.1f} GB, {len(launches):,}"
+    assert not traffic.host_waits(text)
+    needed = weights_used(model, case.rows) + 2 * bytes_of(states.rows) + bytes_of(states.pages)
+    return f"{moved / needed:.2f}x, {len(launches):,}"
+
+
+def describe(step: Shape) -> str:
+    prompts = f"{step.tokens - step.singles:,} prompt tokens in {step.lanes} x {step.width:,}"
+    return " and ".join([f"decode of {step.singles}"] * bool(step.singles) + [prompts] * bool(step.lanes))
+
+
 @click.command(help=__doc__)
 @click.argument("shapes", nargs=-1, type=click.Choice(list(configs())))
 @click.option(
@@ -92,9 +142,18 @@ def measure(case: Case, forms: str, precision: str) -> str:
 @click.option(
     "--precision", type=click.Choice(["bfloat16", "float32"]), default="bfloat16", show_default=True
 )
-def main(shapes: tuple[str, ...], matrix_type: str, precision: str) -> None:
+@click.option("--engine", is_flag=True, help="Count the packed steps of Engine instead.")
+def main(shapes: tuple[str, ...], matrix_type: str, precision: str, engine: bool) -> None:
     jax.config.update("jax_platforms", "cpu")
     print("| Program | XLA alone: bytes, launches | With Pallas |\n|---|---|---|")
+    if engine:
+        for each in (each for each in ENGINE_CASES if each.shape in shapes or not shapes):
+            cells = (measure_engine(each, forms, precision) for forms in ("tuned", "pallas"))
+            print(
+                f"| {each.shape} {each.matrix_type}, {describe(each.step)} | {' | '.join(cells)} |",
+                flush=True,
+            )
+        return
     for case in [
         Case(shape, matrix_type, sequences) for shape in shapes for sequences in (1, 16, None)
     ] or CASES:

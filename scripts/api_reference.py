@@ -31,7 +31,7 @@ INTERNAL = (
         "resized",
         "join",
     ),
-    *("prepare", "prepare_score", "run_scores", "spell", "has_vocabulary", "is_special", "is_control"),
+    *("run_jobs", "run_in_order", "spell", "has_vocabulary", "is_special", "is_control"),
 )
 
 

@@ -80,8 +80,9 @@ def short(path: Path, rounds: int) -> str:
     random, engine, lines = np.random.default_rng(0), jssm.Engine(path, prefix_memory=0), []
     lengths = {"short": random.integers(4, 25, 128), "long": np.full(3, 512)}
     prompts = {name: [token_ids(random, count) for count in each] for name, each in lengths.items()}
-    for name, (call, *rest) in {"generating": (engine.generate, 1), "scoring": (engine.score,)}.items():
-        seconds = in_turn({side: timed(call, each, *rest) for side, each in prompts.items()}, rounds)
+    calls: dict[str, Any] = {"generating": lambda each: engine.generate(each, 1), "scoring": engine.score}
+    for name, call in calls.items():
+        seconds = in_turn({side: timed(call, each) for side, each in prompts.items()}, rounds)
         few, many = (lengths[side].sum() / seconds[side] for side in prompts)
         lines.append(f"{name} {few / many:.0%} ({few:.0f} / {many:.0f} tokens/s)")
     return "; ".join(lines)

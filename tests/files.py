@@ -12,8 +12,7 @@ import numpy as np
 
 from jssm.architectures.synthetic import write_random
 from jssm.engine import pool
-from jssm.engine.packing import pack
-from jssm.engine.seating import Seating
+from jssm.engine.packing import blank_step
 from jssm.formats.configs import Config
 from jssm.formats.gguf import packing
 from jssm.kernels import Matrix
@@ -179,8 +178,8 @@ def run_python(*arguments, stdin=None, status=0, **environment):
     return result
 
 
-def blank_step(model, shape, rows, pages, replicas=1):
+def pool_and_step(model, shape, rows, pages, replicas=1):
     """The shapes of an engine's pool and sampler, and a step of no pieces."""
     ends = np.zeros(model.vocabulary_size, bool)
     arrays = pool.empty.eval_shape(model, ends, replicas * rows, replicas * pages, False)
-    return *arrays, pack(shape, [[]] * replicas, [0] * replicas, Seating(replicas, rows, pages), rows)
+    return *arrays, blank_step(shape, replicas, rows, pages)

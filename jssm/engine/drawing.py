@@ -77,7 +77,7 @@ def as_words(draws: Sequence[Draw]) -> Int[np.ndarray, "L fields"]:
 
 
 def from_words(words: Int[Array, "L fields"]) -> Draw:
-    draws = Draw(*(words[:, i].view(_WORD[i]) for i in range(len(_WORD))))
+    draws = Draw(*(words[:, i].view(_WORD[i]) for i in range(len(Draw._fields))))
     return draws._replace(lags=draws.lags > 0, adjusts=draws.adjusts > 0, ranks=draws.ranks > 0)
 
 

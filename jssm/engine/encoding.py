@@ -1,13 +1,13 @@
 """From a prompt in any of its forms to checked token ids."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jssm.checks import checked_tokens
-from jssm.engine.requests import Framing, Prompt
+from jssm.engine.requests import Framing, Prompt, Request
 from jssm.model import Model
 from jssm.text import Tokenizer
 from jssm.text.remainder import remainder
@@ -64,3 +64,12 @@ def common_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.
 
 def is_chat(prompt: object) -> bool:
     return isinstance(prompt, list | tuple) and any(isinstance(each, Mapping) for each in prompt[:1])
+
+
+def several(prompts: Any) -> Iterable[Any]:
+    """Take one prompt as a list of one."""
+    if isinstance(prompts, Mapping):
+        raise TypeError(
+            "expected prompts, not a dict: put a chat message in a list, and settings in a Request"
+        )
+    return [prompts] if isinstance(prompts, str | Request) or is_chat(prompts) else prompts

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, Unpack, cast
@@ -14,7 +13,7 @@ import numpy as np
 from jssm.architectures import load
 from jssm.engine.budget import Budget
 from jssm.engine.driver import Driver
-from jssm.engine.encoding import PromptEncoder, is_chat
+from jssm.engine.encoding import PromptEncoder, is_chat, several
 from jssm.engine.options import CompletionSettings, DrawSettings, FramingSettings
 from jssm.engine.outputs import NOT_FINITE
 from jssm.engine.repeats import Repeats
@@ -33,16 +32,16 @@ from jssm.engine.requests import (
     require_known,
 )
 from jssm.engine.scheduler import Scheduler
+from jssm.engine.snapshots import resuming, with_snapshot
 from jssm.errors import ModelError
 from jssm.forks import require_own_runtime
 from jssm.formats.gguf.origin import origin_of
 from jssm.formats.sources import Source
-from jssm.formats.states import Snapshot, load_snapshot
+from jssm.formats.states import Snapshot
 from jssm.kernels.partitioning import DATA, MODEL
 from jssm.machine import to_device, to_host
 from jssm.model import Model, past_max_length
 from jssm.sharding import on_auto_mesh
-from jssm.states import caches_of, check_state
 from jssm.text import Tokenizer
 from jssm.text.decoding import Detokenizer
 
@@ -168,7 +167,7 @@ class Engine:
 
         If any fails, the others are finished first, and all are in the `results` of the `ModelError`.
         """
-        jobs = list(map(self._preparer({**settings, "max_new_tokens": max_new_tokens}), _several(prompts)))
+        jobs = list(map(self._preparer({**settings, "max_new_tokens": max_new_tokens}), several(prompts)))
         # Long answers go first, so that the batch does not end with one of them alone.
         order = sorted(range(len(jobs)), key=lambda i: -jobs[i].settings.max_new_tokens)
         parts = collections.defaultdict(list)
@@ -195,7 +194,7 @@ class Engine:
         a thread of its own, so a slow one holds up no result. A bad prompt gives one part, with an `error`.
         """
         require_known(settings, list(CompletionSettings.__annotations__))
-        prepare, prompts = self._preparer(dict(settings)), _several(prompts)
+        prepare, prompts = self._preparer(dict(settings)), several(prompts)
 
         def prepared(prompt: Prompt | Request | Job) -> Job | Completion:
             try:
@@ -215,7 +214,7 @@ class Engine:
 
         The settings are `parse_special` and those for the chat template.
         """
-        texts = list(_several(texts))
+        texts = list(several(texts))
         if isinstance(contexts, str | Mapping | None) or is_chat(contexts):
             contexts = [contexts] * len(texts)  # type: ignore[list-item]
         if len(contexts := list(contexts)) != len(texts):
@@ -237,7 +236,7 @@ class Engine:
 
         The other settings are those of `score`.
         """
-        jobs = [self.prepare_embedding(text, pooling=pooling, **settings) for text in _several(texts)]
+        jobs = [self.prepare_embedding(text, pooling=pooling, **settings) for text in several(texts)]
         vectors = np.array(list(self.run_in_order(jobs)), np.float32).reshape(
             -1, self.model.embedding.shape[1]
         )
@@ -262,14 +261,14 @@ class Engine:
         """Check and tokenize a request, for `submit` or `run`."""
         if isinstance(prompt, Request):
             settings, prompt = overridden(settings, prompt.settings), prompt.prompt
-        settings = self._with_snapshot(settings)
+        settings = with_snapshot(self.model, settings)
         encoder, start = self._encoder(settings, prompt), cast(Snapshot | None, settings.pop("state", None))
         if not ((allowed := settings.pop("allowed_tokens", None)) is None or callable(allowed)):
             raise ValueError(f"allowed_tokens must be a function, not {allowed!r:.40}")
         if start is None:
             job = Job(self._or_bos(encoder.encode(prompt)))
         else:
-            job = _resuming(start, encoder.encode_after(start.tokens, prompt))
+            job = resuming(start, encoder.encode_after(start.tokens, prompt))
         job = dataclasses.replace(
             job,
             settings=Settings.of(**settings),
@@ -307,7 +306,7 @@ class Engine:
 
     def _preparer(self, settings: dict[str, Any]) -> Callable[[Prompt | Request | Job], Job]:
         """Give what prepares the prompts of one call, with another seed for each repeat."""
-        settings, repeats = self._with_snapshot(settings), Repeats()
+        settings, repeats = with_snapshot(self.model, settings), Repeats()
 
         def seeded(prompt: Prompt | Request | Job) -> Job:
             job = prompt if isinstance(prompt, Job) else self.prepare(prompt, **settings)
@@ -335,40 +334,8 @@ class Engine:
             raise ValueError(past_max_length(self.model.max_length))
         self._budget.require_room(fed)
 
-    def _with_snapshot(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """`state` may be a file, a state or a snapshot."""
-        require_own_runtime()
-        if (start := settings.get("state")) is None:
-            return dict(settings)
-        if isinstance(start, str | os.PathLike):
-            start = load_snapshot(start, self.model)
-        start = Snapshot.of(start, self.model)
-        check_state(self.model, start.state, dtype=np.float32)
-        if (
-            state := on_auto_mesh(start.state)
-        ) is not start.state:  # else prompts that share it must see one object
-            start = dataclasses.replace(start, state=state)
-        return settings | {"state": start}
-
-
-def _resuming(start: Snapshot, tokens: np.ndarray) -> Job:
-    if not len(tokens) and start.logits is None:
-        raise ValueError("the prompt is empty, and this state does not say what comes next: give some text")
-    before = max((int(np.max(cache.position)) for cache in caches_of(start.state)[:1]), default=0)
-    if any(before > (cache.capacity or before) for cache in caches_of(start.state)):
-        raise ValueError("this state has run past its capacity, and holds no result")
-    return Job(tokens, start=start, before=before, default_seed=start.default_seed)
-
 
 def _without_error(part: Completion) -> Completion:
     if part.error:
         raise ModelError(part.error)
     return part
-
-
-def _several(prompts: Any) -> Iterable[Any]:
-    if isinstance(prompts, Mapping):
-        raise TypeError(
-            "expected prompts, not a dict: put a chat message in a list, and settings in a Request"
-        )
-    return [prompts] if isinstance(prompts, str | Request) or is_chat(prompts) else prompts

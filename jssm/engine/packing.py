@@ -1,7 +1,7 @@
 """Sharing a step's places among the sequences that are ready, and laying their pieces out as arrays."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -104,5 +104,10 @@ def pack(
             outputs.append((piece, span))
         table[replica, lane:, FIRST] = end
 
-    arrays: Any = tokens, table, seating.table.copy(), drawn_from, reported
-    return Packed(Step(*arrays, shape.singles, shape.width), as_words(draws), targets, outputs)
+    step = Step(tokens, table, seating.table.copy(), drawn_from, reported, shape.singles, shape.width)
+    return Packed(step, as_words(draws), targets, outputs)
+
+
+def blank_step(shape: Shape, replicas: int, rows: int, pages: int) -> Packed:
+    """Give a step of no pieces, to compile its program with."""
+    return pack(shape, [[]] * replicas, [0] * replicas, Seating(replicas, rows, pages), rows)

@@ -78,8 +78,8 @@ def empty(
         arrays = lazy("cpu.ops.pieces:untouched")([each.shape for each in shapes])
     else:
         arrays = [jnp.zeros(each.shape, each.dtype) for each in shapes]
-    made = (*tree.unflatten(arrays), jnp.zeros(rows, jnp.int32))
-    pool, (counts, bias), tokens = placed_beside(model.norm, made, batched=True)
+    made = jax.tree.unflatten(tree, arrays), jnp.zeros(rows, jnp.int32)
+    (pool, (counts, bias)), tokens = placed_beside(model.norm, made, batched=True)
     return pool, Sampler(tokens, counts, bias, placed_beside(model.norm, ends))
 
 

@@ -1,6 +1,8 @@
 """The device's side of the scheduler: it holds the pool, launches steps, and copies states in and out."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +12,15 @@ from jssm.engine import drawing, pool, steps
 from jssm.engine.budget import Budget, power_of_two
 from jssm.engine.drawing import Drawn, Needs
 from jssm.engine.generation import Generation
+from jssm.engine.outputs import Token, tokens_of
 from jssm.engine.packing import Packed, Ready, best_fit, pack
 from jssm.engine.pool import Row, Saved
 from jssm.engine.seating import Seat, Seating
-from jssm.engine.sequences import Embedding, Piece, Scoring
+from jssm.engine.sequences import Embedding, Piece, Scoring, Sequence
 from jssm.engine.speculation import WIDTH
 from jssm.kernels.paged_attention import PAGE
 from jssm.kernels.sampling import Stages
+from jssm.machine import to_host
 from jssm.model import Model
 
 RESERVED_PAGES = 1024
@@ -36,6 +40,20 @@ class Flight(NamedTuple):
     scores: list[tuple[jax.Array, jax.Array]]  # for one run of the reported places after another
     vectors: jax.Array | None
 
+    def results(self, replicas: int) -> Iterator[tuple[Sequence, Any]]:
+        """Wait for the step. Give each sequence's tokens, log-probabilities with greedy flags, or vectors."""
+        drawn, scores, vectors = to_host((self.drawn, self.scores, self.vectors))
+        tokens = tokens_of(drawn, int(self.turns)) if drawn else []
+        scored = [np.concatenate(each, axis=1) for each in zip(*scores, strict=True)]
+        for (sequence, *_), span in self.outputs:
+            if isinstance(sequence, Generation):
+                first = sequence.replica * len(tokens) // replicas
+                yield sequence, list(itertools.chain(*tokens[first + span.start : first + span.stop]))
+            elif isinstance(sequence, Scoring):
+                yield sequence, [each[sequence.replica, span] for each in scored]
+            else:
+                yield sequence, np.asarray(vectors)[sequence.replica, span]
+
 
 class Runner:
     """It lives while any sequence does.
@@ -49,6 +67,8 @@ class Runner:
         self._model, self._budget, self._ends, self.in_place = model, budget, ends, in_place
         self._head = dataclasses.replace(model, blocks=())  # each array that a call is given costs time
         self.seating = Seating(budget.replicas, 0, 0)
+        self._pool: Any = None
+        self._sampler: Any = None
 
     def make_room(self, seats: list[Seat], rows: int, pages: int, foreseen: int, may_shrink: bool) -> None:
         """Have so many rows and pages in each replica.
@@ -73,7 +93,7 @@ class Runner:
             order = self.seating.take_over(old, seats)
             self._pool, self._sampler = pool.rearranged(self._pool, self._sampler, *order)
         else:
-            self._pool = self._sampler = None  # type: Any
+            self._pool = self._sampler = None  # first, to make room
             sizes = (budget.replicas * size for size in (self.seating.rows, self.seating.pages))
             self._pool, self._sampler = pool.empty(self._model, self._ends, *sizes, self.in_place)
 
@@ -103,12 +123,12 @@ class Runner:
         counts, bias = pool.replaced(tallies, self.seating.row_of(seat), (counts, bias))
         self._sampler = dataclasses.replace(self._sampler, counts=counts, bias=bias)
 
-    def draw_from(self, generation: Generation, logits: np.ndarray) -> Drawn:
+    def draw_from(self, generation: Generation, logits: np.ndarray) -> list[Token]:
         """Make a sequence's next draw from logits that came with its state."""
         words = drawing.as_words([generation.draws()[0]._replace(row=self.seating.row_of(generation.seat))])
         logits = np.asarray(logits, np.float32)[None]
         self._sampler, drawn = drawing.draw(self._sampler, words, logits, _needs_of([generation]))
-        return drawn
+        return tokens_of(to_host(drawn))[0]
 
     def launch(self, ready: list[Ready], turns: int) -> Flight:
         """Start a step with as much of what is ready as fits. More `turns` are for `steps.burst`."""

@@ -15,8 +15,9 @@ from jssm.engine import snapshots
 from jssm.engine.admission import Admission, usage
 from jssm.engine.budget import Budget
 from jssm.engine.generation import Generation
-from jssm.engine.outputs import Token, tokens_of
+from jssm.engine.outputs import Token
 from jssm.engine.packing import Ready
+from jssm.engine.pool import Saved
 from jssm.engine.prefixes import Claim
 from jssm.engine.requests import Completion, Job, Result, Ticket
 from jssm.engine.runner import Flight, Runner
@@ -51,7 +52,8 @@ class Scheduler:
     ) -> None:
         self._model, self._tokenizer, self._budget, self._counts = model, tokenizer, budget, counts
         self._ends = np.isin(np.arange(model.vocabulary_size), list(tokenizer.end_ids))
-        self._speculates, self._turns, self._forms = speculates, 1, ""
+        self._speculates, self._turns = speculates, 1
+        self._forms, self._in_place = "", False
         self._waiting = Admission(budget)
         self._unfinished: dict[Ticket, dict[Sequence, None]] = {}
         self._running: dict[Sequence, None] = {}  # those that have a row, oldest first
@@ -107,6 +109,7 @@ class Scheduler:
         self._runner = Runner(model, self._budget, self._ends, self._in_place)
 
     def _advance(self) -> None:
+        # Both taking a row away and a burst need every token so far.
         lacks_pages = max(usage(self._budget, self._running)[1]) > self._budget.most_pages
         if self._flight and lacks_pages:
             self._collect()
@@ -179,12 +182,12 @@ class Scheduler:
         sequence.has_started = True
 
     def _begin(self, generation: Generation) -> None:
+        """Set up a new row. A given state with no prompt after it brings the logits for its first draw."""
         if generation.ending:
             self._close(generation)
         elif (not generation.adjusts or self._adjust(generation)) and not generation.length:
             assert generation.job.start
-            drawn = self._runner.draw_from(generation, generation.job.start.logits)
-            self._accept(generation, tokens_of(to_host(drawn))[0])
+            self._accept(generation, self._runner.draw_from(generation, generation.job.start.logits))
 
     def _adjust(self, generation: Generation) -> bool:
         try:
@@ -229,28 +232,21 @@ class Scheduler:
         flight, self._flight = self._flight, None
         if not flight:
             return
-        turns, drawn, scores, vectors = to_host((flight.turns, flight.drawn, flight.scores, flight.vectors))
-        tokens = tokens_of(drawn, int(turns)) if drawn else []
-        logprobs, are_likeliest = (
-            (np.concatenate(each, axis=1) for each in zip(*scores, strict=True)) if scores else (None, None)
-        )
-        self._counts["steps"] += int(turns)
-        for (sequence, *_), span in flight.outputs:
-            if sequence not in self._started:
+        turns = int(flight.turns)
+        self._counts["steps"] += turns
+        for sequence, outputs in flight.results(self._budget.replicas):
+            if sequence not in self._started:  # it has ended since
                 continue
-            if isinstance(sequence, Generation) and not sequence.ending:
-                first = sequence.replica * len(tokens) // self._budget.replicas
-                own = tokens[first + span.start : first + span.stop]
-                sequence.in_flight, sequence.fed = sequence.in_flight - 1, sequence.fed + int(turns) - 1
-                self._accept(sequence, [token for each in own for token in each])
-            elif isinstance(sequence, Scoring):
-                sequence.accept(logprobs[sequence.replica, span], are_likeliest[sequence.replica, span])
-            elif isinstance(sequence, Embedding):
-                sequence.accept(vectors[sequence.replica, span])
-            if isinstance(sequence, Reading) and sequence.is_answered:
-                self._finish(sequence, sequence.result(self._tokenizer))
+            if isinstance(sequence, Generation):
+                sequence.in_flight, sequence.fed = sequence.in_flight - 1, sequence.fed + turns - 1
+                self._accept(sequence, outputs)
+            elif isinstance(sequence, Reading):
+                sequence.accept(outputs)
+                if sequence.is_answered:
+                    self._finish(sequence, sequence.result(self._tokenizer))
 
     def _accept(self, generation: Generation, drawn: list[Token]) -> None:
+        """Take a sequence's draws, as far as its draft was right."""
         draft, generation.draft = generation.draft, []
         right = next((i for i, guess in enumerate(draft) if guess != drawn[i].id), len(draft))
         part = generation.accept(drawn[: right + 1] if draft else drawn)
@@ -298,13 +294,14 @@ class Scheduler:
             copy = functools.partial(self._save, generation)
             self._waiting.prefixes.remember(generation.job, generation.history[: generation.fed], copy)
 
-    def _save(self, sequence: Sequence) -> Any:
+    def _save(self, sequence: Sequence) -> Saved:
         return self._runner.save(sequence.seat, sequence.job.before + sequence.fed)
 
     def _fail(self, generation: Any, cause: str) -> None:
         self._finish(generation, generation.output.fail(cause))
 
     def _release(self, sequence: Sequence) -> None:
+        """Free a sequence's row. Its last results may still be on their way."""
         if sequence in self._running:
             del self._running[sequence]
             self._runner.seating.leave(sequence.seat)

@@ -1,7 +1,7 @@
 """One text on its way through the model, and the two kinds that only read it: scores and embeddings."""
 
 import abc
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,6 +97,10 @@ class Reading(Sequence):
     def is_answered(self) -> bool:
         return self._answered >= self.length
 
+    @abc.abstractmethod
+    def accept(self, outputs: Any) -> None:
+        """Take what a step gave for its next wanted tokens."""
+
     def ready(self) -> int:
         return self._unfed + (self._asked < self.fed)
 
@@ -125,7 +129,8 @@ class Scoring(Reading):
         end = piece.position + len(piece.tokens) + 1
         return self.job.tokens[end - piece.outputs : end]
 
-    def accept(self, logprobs: np.ndarray, are_likeliest: np.ndarray) -> None:
+    def accept(self, outputs: list[np.ndarray]) -> None:
+        logprobs, are_likeliest = outputs
         self._logprobs.append(logprobs)
         self._greedy &= bool(are_likeliest.all())
         self._answered += len(logprobs)
@@ -146,10 +151,10 @@ class Embedding(Reading):
     def length(self) -> int:
         return len(self.job.tokens)
 
-    def accept(self, vectors: np.ndarray) -> None:
-        for vector in vectors:  # in one order, wherever the text was cut
+    def accept(self, outputs: np.ndarray) -> None:
+        for vector in outputs:  # in one order, wherever the text was cut
             self._total = self._total + vector
-        self._answered += len(vectors)
+        self._answered += len(outputs)
 
     def result(self, tokenizer: Detokenizer) -> np.ndarray:
         return (self._total / (self.length - self.job.context)).astype(np.float32)

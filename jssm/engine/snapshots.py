@@ -1,5 +1,7 @@
 """Between a state as users hold it, with one cache for each attention layer, and a row with its pages."""
 
+import dataclasses
+import os
 from typing import Any
 
 import jax
@@ -7,16 +9,43 @@ import numpy as np
 
 from jssm.engine.budget import power_of_two
 from jssm.engine.pool import ELSEWHERE, Row, Saved
+from jssm.engine.requests import Job
+from jssm.forks import require_own_runtime
+from jssm.formats.states import Snapshot, load_snapshot
 from jssm.kernels import Cache
 from jssm.kernels.paged_attention import PAGE, Pages
 from jssm.machine import to_host
 from jssm.model import Model, State
 from jssm.pytree import map_nodes
-from jssm.sharding import placed_beside
-from jssm.states import abstract_state, caches_of
+from jssm.sharding import on_auto_mesh, placed_beside
+from jssm.states import abstract_state, caches_of, check_state
 
 ROOM = 64
 """Tokens that a kept state can take from `step` or `prefill`, at least."""
+
+
+def with_snapshot(model: Model, settings: dict[str, Any]) -> dict[str, Any]:
+    """Give settings whose `state`, which may be a file, a state or a snapshot, is a checked snapshot."""
+    require_own_runtime()
+    if (start := settings.get("state")) is None:
+        return dict(settings)
+    if isinstance(start, str | os.PathLike):
+        start = load_snapshot(start, model)
+    start = Snapshot.of(start, model)
+    check_state(model, start.state, dtype=np.float32)
+    state = on_auto_mesh(start.state)
+    # Prompts that share a snapshot must see one object.
+    return settings | {"state": start if state is start.state else dataclasses.replace(start, state=state)}
+
+
+def resuming(start: Snapshot, tokens: np.ndarray) -> Job:
+    if not len(tokens) and start.logits is None:
+        raise ValueError("the prompt is empty, and this state does not say what comes next: give some text")
+    caches = caches_of(start.state)
+    before = int(np.max(caches[0].position)) if caches else 0
+    if any(before > (cache.capacity or before) for cache in caches):
+        raise ValueError("this state has run past its capacity, and holds no result")
+    return Job(tokens, start=start, before=before, default_seed=start.default_seed)
 
 
 def in_pages(model: Model, state: State) -> Saved:

@@ -36,6 +36,8 @@ BURST = 64
 ROW, FIRST, LENGTH, POSITION, IS_NEW, LAGS, OLDEST_PAGE = range(7)
 """A line of the table of pieces. One that lags is the row's last draw, which the host has not yet seen."""
 
+Table = Any  # an array, on the host or the device
+
 
 @pytree
 class Step:
@@ -44,11 +46,11 @@ class Step:
     A place is a token, or T + k for the token before piece k. Any larger one is padding.
     """
 
-    tokens: Int[Array, "D T"]
-    pieces: Int[Array, "D K 7"]
-    pages: Int[Array, "D N 3"]  # as `Seating` keeps them
-    drawn_from: Int[Array, "D L"] | None  # the places that need logits
-    reported: Int[Array, "D T"] | None  # the places whose last block's output is wanted
+    tokens: Int[Table, "D T"]
+    pieces: Int[Table, "D K 7"]
+    pages: Int[Table, "D N 3"]  # as `Seating` keeps them
+    drawn_from: Int[Table, "D L"] | None  # the places that need logits
+    reported: Int[Table, "D T"] | None  # the places whose last block's output is wanted
     singles: int = static()
     width: int = static()
 
@@ -65,8 +67,8 @@ def feed(
         drawn_from, reported = jax.tree.map(lambda x: x[None], outputs)
     else:
         own = jax.tree.map(lambda x: x.reshape(replicas, -1, *x.shape[1:]), (pool, sampler.tokens))
-        one = functools.partial(_feed_replica, model, sampler=sampler)
-        pool, outputs = jax.vmap(one)(*constrain(model, (*own, step), batched=True))
+        (pool, last_drawn), step = constrain(model, (own, step), batched=True)
+        pool, outputs = jax.vmap(_feed_replica, (None, 0, 0, 0, None))(model, pool, last_drawn, step, sampler)
         pool = jax.tree.map(lambda x: lax.collapse(x, 0, 2), pool)
         pool, (drawn_from, reported) = constrain(model, (pool, outputs), batched=True)
     return pool, None if drawn_from is None else model.logits(lax.collapse(drawn_from, 0, 2)), reported

@@ -91,6 +91,8 @@ def each_piece(
     if singles:
         tokens = jax.tree.map(lambda x: x[:singles, None], streams)
         pool, y = jax.vmap(advance)(pool, tokens, Segments(pieces.lengths[:singles]))
+        if pieces.has_lanes:  # or XLA reads all the states once more, to write y beside the lanes'
+            pool, y = jax.lax.optimization_barrier((pool, y))
         ys.append(jax.tree.map(lambda y: y[:, 0], y))
     if pieces.has_lanes:
         rows, lengths, is_new = (each[singles:] for each in (pieces.rows, pieces.lengths, pieces.is_new))

@@ -93,7 +93,7 @@ def test_the_pallas_scan_lowers_for_a_tpu_only_by_name(forms):
 def test_exports_have_no_cpu_kernel_or_callback(tiny, shape):
     model = jssm.load(tiny(shape, "Q4_0"))
     state = jax.eval_shape(functools.partial(jssm.init_state, model, None, 512))
-    *batch, packed = files.blank_step(model, Shape(17, 1, 1, 16), rows=1, pages=2)
+    *batch, packed = files.pool_and_step(model, Shape(17, 1, 1, 16), rows=1, pages=2)
 
     def gradient(model, state):
         floats, rest = jssm.partition((model, state))

@@ -36,7 +36,7 @@ def exact_logprobs(exact, tokens):
 
 def test_a_step_of_decoding_has_no_branch_no_loop_of_unknown_length_and_moves_no_state():
     model = abstract_model(files.SHAPES["falcon-h1"], "F32")
-    pool, sampler, packed = files.blank_step(model, Shape(3, 3, 0, 1), rows=3, pages=5)
+    pool, sampler, packed = files.pool_and_step(model, Shape(3, 3, 0, 1), rows=3, pages=5)
 
     def feed_and_draw(model, pool, sampler, step, words):
         pool, logits, _ = steps.feed(model, pool, sampler, step)
@@ -96,7 +96,9 @@ def test_scores_are_divided_over_the_data_axis(tiny):
         assert_close(score.logprobs, exact_logprobs(oracle.Model(path), text))
     assert engine.counts["steps"] == 1
 
-    pool, sampler, packed = files.blank_step(engine.model, Shape(128, 0, 2, 96), rows=2, pages=2, replicas=4)
+    pool, sampler, packed = files.pool_and_step(
+        engine.model, Shape(128, 0, 2, 96), rows=2, pages=2, replicas=4
+    )
     step = dataclasses.replace(packed.step, drawn_from=None)
     text = steps.feed.lower(engine.model, pool, sampler, step).compile().as_text()
     # The replicas agree only on how long attention loops.

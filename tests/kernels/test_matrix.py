@@ -32,6 +32,15 @@ def test_weights_are_kept_without_loss(tensor_type):
     )
 
 
+@pytest.mark.parametrize("tensor_type", ["F32", "Q8_0"])
+def test_only_tokens_of_all_zeros_are_skipped(tensor_type):
+    (matrix, exact), x = random_matrix(tensor_type, 45, 512), np.zeros((60, 512), np.float32)
+    x[9, 511], x[27, 0], x[43, 300] = 1, -1, np.nan
+    y = np.array(matrix @ x)
+    assert np.isnan(y[43]).all()
+    assert_close(np.delete(y, 43, 0), np.delete(x @ exact.T, 43, 0), 5e-5)
+
+
 @pytest.mark.parametrize("tensor_type", TYPES)
 @pytest.mark.parametrize("tokens", [1, 21])
 def test_product(form, tensor_type, tokens):

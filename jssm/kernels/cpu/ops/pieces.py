@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numba
 
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
+from jssm.kernels.cpu.runtime.memory import address, ask_for_huge_pages
 from jssm.kernels.cpu.simd.macros import Ref, Tile, macro
 from jssm.kernels.cpu.simd.vectors import load, part, shape
 from jssm.kernels.pieces import Pieces
@@ -19,6 +20,9 @@ Kind = Literal["whole", "row", "tokens", "table"]
 
 ROW, FIRST, SPAN, BOUNDS = range(4)  # a line of the table. The span is the piece and any padding after it
 USED, TASKS = range(2)  # its last line: the pieces up to the last that has tokens, and the tasks of each
+
+LARGE = 1 << 22
+"""Bytes from which an array gets huge pages, as in NumPy. Faulting in small ones would cost whole steps."""
 
 
 def as_table(pieces: Pieces, steps: int, tasks: int) -> jax.Array:
@@ -81,6 +85,8 @@ def untouched(shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
 
 def _write_nothing() -> Task:
     def task(index: int, buffers: tuple[Ref, ...]) -> None:
-        pass
+        _, array = buffers
+        if 4 * shape(array)[0] >= LARGE:
+            ask_for_huge_pages(address(array, 0), 4 * shape(array)[0])
 
     return task

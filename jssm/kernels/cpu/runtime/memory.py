@@ -1,5 +1,7 @@
 """Macros for C structures, seen as arrays of 64-bit words, and for memory that threads share."""
 
+import mmap
+
 from llvmlite import ir
 
 from jssm.kernels.cpu.simd import host
@@ -76,6 +78,13 @@ def atomic(operation: str, address: Integer, index: Integer, value: Integer) -> 
 @macro
 def fetch(start: Integer, size: int) -> None:
     prefetch(floats_at(start), 0, 0, size)
+
+
+@macro
+def ask_for_huge_pages(start: Tile, size: Tile) -> None:
+    if advice := getattr(mmap, "MADV_HUGEPAGE", None):
+        skipped = start % mmap.PAGESIZE
+        call("madvise", I32, _int64(start - skipped), _int64(size + skipped), I32(advice))
 
 
 @macro
