@@ -1,6 +1,5 @@
 """jssm as a model of lm-evaluation-harness. `python -m jssm.harness` runs the harness with it."""
 
-import collections
 import logging
 import random
 from collections.abc import Iterable, Iterator
@@ -16,7 +15,7 @@ from tqdm import tqdm
 from jssm.engine.encoding import common_length
 from jssm.engine.engine import Engine
 from jssm.engine.outputs import NOT_FINITE
-from jssm.engine.requests import SAMPLING, Completion, Job, Request, Score, require_known
+from jssm.engine.requests import SAMPLING, Completion, Job, Request, Score, joined, require_known
 from jssm.errors import ModelError
 from jssm.formats.gguf.origin import origin_of
 from jssm.states import abstract_state, caches_of
@@ -149,12 +148,11 @@ class HarnessModel(TemplateLM):
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
         asked = [self._request(*request.args) for request in requests]
-        parts, answers = collections.defaultdict(list), [""] * len(requests)
+        answers = [""] * len(requests)
         with tqdm(desc="Running generate_until requests", total=len(requests), disable=disable_tqdm) as bar:
-            for index, part in self.engine.run([request for request, _ in asked]):
-                parts[index].append(part)
-                if part.stopped:
-                    answers[index] = self._answer(Completion.join(parts.pop(index)), until=asked[index][1])
+            for index, whole in joined(self.engine.run_jobs(self.engine.prepare(each) for each, _ in asked)):
+                if whole:
+                    answers[index] = self._answer(whole, until=asked[index][1])
                     self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
                     bar.update()
         return answers

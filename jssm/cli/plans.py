@@ -10,7 +10,7 @@ import numpy as np
 from jssm.cli.batches.columns import Fields, OpenAIRow
 from jssm.engine.engine import Engine
 from jssm.engine.outputs import NOT_FINITE
-from jssm.engine.requests import Completion, Job
+from jssm.engine.requests import Completion, Job, joined
 from jssm.openai import responses
 from jssm.openai.requests import EMBEDDINGS, read_call
 
@@ -85,10 +85,10 @@ def run(engine: Engine, plans: Iterable[Plan]) -> Iterator[tuple[int, Fields | N
                 owners[next(numbers)] = index, plan
                 yield job
 
-    for number, sample, result in _whole_results(engine, jobs()):
+    for number, result in joined(engine.run_jobs(jobs())):
         index, plan = owners[number]
         if result is not None:
-            results[index][number, sample] = result
+            results[index][number, result.sample if isinstance(result, Completion) else 0] = result
         if len(results[index]) < len(plan.jobs) * plan.jobs[0].settings.n:
             yield index, None
             continue
@@ -96,14 +96,3 @@ def run(engine: Engine, plans: Iterable[Plan]) -> Iterator[tuple[int, Fields | N
         for number in {number for number, _ in done}:
             del owners[number]
         yield index, plan.record([done[key] for key in sorted(done)])
-
-
-def _whole_results(engine: Engine, jobs: Iterable[Job]) -> Iterator[tuple[int, int, object]]:
-    """Give each job's number, the sample's, and the vector, or the completion once it is whole."""
-    parts = collections.defaultdict(list)
-    for number, part in engine.run_jobs(jobs):
-        if isinstance(part, Completion):
-            parts[key := (number, part.sample)].append(part)
-            yield *key, Completion.join(parts.pop(key)) if part.stopped else None
-        else:
-            yield number, 0, part

@@ -87,6 +87,8 @@ class Budget:
         """List the shapes with a token for every row if any `decodes`, and lanes for the other pieces."""
         singles, shapes = rows * decodes, [Shape(rows, rows, 0, 1)] * decodes
         for tokens, lanes, width in LANES:
+            if tokens < min(2 * singles, LANES[-1][0]):  # it would save too little to be worth compiling
+                continue
             lanes, width = min(lanes, rows), min(width, self._chunk)
             shapes.append(Shape(singles + min(tokens, lanes * width, self._chunk), singles, lanes, width))
         return shapes

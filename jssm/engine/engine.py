@@ -28,6 +28,7 @@ from jssm.engine.requests import (
     Result,
     Score,
     Settings,
+    joined,
     overridden,
     require_known,
 )
@@ -58,7 +59,7 @@ class Engine:
     `speculate` drafts tokens from a lone sequence's own text, which is faster where that repeats.
     `chat_template` is the text of a Jinja template, to use in place of the file's.
     `tokenizer`, from `load_tokenizer`, takes the place of the file's vocabulary and template.
-    Other keyword arguments go to `load`. `counts` adds up the tokens that the engine has handled.
+    Other keyword arguments go to `load`. `counts` adds up the engine's tokens and steps.
     """
 
     def __init__(
@@ -170,10 +171,9 @@ class Engine:
         jobs = list(map(self._preparer({**settings, "max_new_tokens": max_new_tokens}), several(prompts)))
         # Long answers go first, so that the batch does not end with one of them alone.
         order = sorted(range(len(jobs)), key=lambda i: -jobs[i].settings.max_new_tokens)
-        parts = collections.defaultdict(list)
-        for index, part in self.run_jobs(jobs[i] for i in order):
-            parts[order[index], part.sample].append(part)
-        completions = [Completion.join(parts[key]) for key in sorted(parts)]
+        wholes = joined(self.run_jobs(jobs[i] for i in order))
+        done = {(order[index], whole.sample): whole for index, whole in wholes if whole}
+        completions = [done[key] for key in sorted(done)]
         if cause := next((each.error for each in completions if each.error), None):
             raise ModelError(cause, results=completions)
         return completions

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, cast
 
 import numpy as np
@@ -221,11 +221,11 @@ class Completion:
 
     @classmethod
     def join(cls, parts: Sequence["Completion"]) -> "Completion":
-        def joined(name: str) -> Any:
+        def chained(name: str) -> Any:
             lists = [getattr(part, name) for part in parts]
             return None if lists[-1] is None else [item for each in lists for item in each]
 
-        listed = {name: joined(name) for name in ("tokens", "logprobs", "top_logprobs")}
+        listed = {name: chained(name) for name in ("tokens", "logprobs", "top_logprobs")}
         return dataclasses.replace(parts[-1], text="".join(part.text for part in parts), **listed)
 
 
@@ -249,6 +249,16 @@ class Score:
 
 Result = Completion | Score | np.ndarray
 """A part of a completion, a score or an embedding."""
+
+
+def joined(results: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """Give each completion whole in place of its last part, and None for the others. Other results pass."""
+    parts: dict[tuple[int, int], list[Completion]] = {}
+    for index, result in results:
+        if isinstance(result, Completion):
+            parts.setdefault(key := (index, result.sample), []).append(result)
+            result = Completion.join(parts.pop(key)) if result.stopped else None
+        yield index, result
 
 
 class Ticket(NamedTuple):
