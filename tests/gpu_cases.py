@@ -15,6 +15,8 @@ import numpy as np
 from jssm import kernels
 from jssm.architectures.synthetic import abstract_model
 from jssm.formats.gguf import packing, planes
+from jssm.kernels.paged_attention import PAGE, Inputs, Pages, attend_pieces
+from jssm.kernels.pieces import PageTable, Pieces
 from jssm.kernels.segments import Segments
 from jssm.kernels.shapes import THREE_PASSES
 from tests import files
@@ -105,8 +107,23 @@ def attention(width, compute_dtype):
     return Case({"attention_step"}, jax.vmap(function), arguments, TOLERANCES[compute_dtype])
 
 
+def pages(width, compute_dtype):
+    """A row whose window starts within its first page, one that sits out, a new one, and a free page."""
+
+    def function(pages, inputs):
+        return attend_pieces(pages, inputs, scale=0.1, window=200, compute_dtype=compute_dtype)
+
+    rows = np.arange(3, dtype=np.int32)
+    table = PageTable(*map(np.int32, ([3, 2, 1], [0, 1, 2, 0, 4], [0, 2, 1, 0, -1], [1, 0, 0, 0, 0])))
+    pieces = Pieces(rows, rows, *np.int32([[1, 0, 1], [330, 9, 0]]), rows < 0, table, singles=3, width=1)
+    inputs = Inputs(normal(3, 3, width), *normal(2, 3, 1, width), pieces)
+    arguments = Pages(*normal(2, 5, 1, PAGE, width)), inputs
+    return Case({"attention_step"}, function, arguments, TOLERANCES[compute_dtype])
+
+
 CASES = {
     "attention": functools.partial(attention, 128, THREE_PASSES),
+    "attention by pages": functools.partial(pages, 64, THREE_PASSES),
     "Q4_K matmul, split columns": functools.partial(matmul, "Q4_K", 72, 512, 3, THREE_PASSES),
     "Q6_K matmul, many tokens": functools.partial(matmul, "Q6_K", 136, 256, 130, ONE_PASS),
     "Q4_0 experts": functools.partial(experts, "Q4_0", THREE_PASSES),

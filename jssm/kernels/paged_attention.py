@@ -14,9 +14,10 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jssm.kernels.attention import NO_SCORE, Softmax, absorb_keys, empty_softmax
 from jssm.kernels.dispatch import run
+from jssm.kernels.gpu import on_hopper
 from jssm.kernels.kernel import Implementation, Kernel, lazy
-from jssm.kernels.partitioning import mesh_of
-from jssm.kernels.pieces import Pieces
+from jssm.kernels.partitioning import WHOLE, mesh_of
+from jssm.kernels.pieces import NOBODY, Pieces
 from jssm.kernels.segments import only_finite
 from jssm.kernels.shapes import einsum, require_axes, require_shape, where_tokens
 from jssm.pytree import axes, pytree
@@ -48,6 +49,16 @@ class Inputs(NamedTuple):
     k: Float[Array, "T G D"]
     v: Float[Array, "T G D"]
     pieces: Pieces
+
+
+class PageInputs(NamedTuple):
+    """One token's queries, and a page of which it sees the slots from `oldest` until `filled`."""
+
+    q: Float[Array, "G H/G D"]
+    keys: Float[Array, "G PAGE D"]
+    values: Float[Array, "G PAGE D"]
+    oldest: Int[Array, ""]
+    filled: Int[Array, ""]
 
 
 Result = tuple[Pages, Float[Array, "T H D"]]
@@ -107,11 +118,12 @@ def _page_by_page(
 ) -> Array:
     """Let every page meet its owner's one query, and merge their softmaxes. Nothing loops or is copied."""
     owners = pieces.pages.owners
-    queries = q[owners, None]
-    visible = _visible(pieces.positions[owners, None], PAGE * pieces.pages.ordinals, PAGE, window)
-    absorb = jax.vmap(functools.partial(absorb_keys, compute_dtype=compute_dtype))
-    softmax = absorb(empty_softmax(queries), queries, pages.keys, pages.values, visible)
-    tops, totals, ys = (each[:, 0] for each in softmax)
+    newest = pieces.positions[owners] - PAGE * pieces.pages.ordinals
+    filled = jnp.where((owners != NOBODY) & (pieces.lengths[owners] > 0), jnp.minimum(newest + 1, PAGE), 0)
+    meet = functools.partial(run, _ONE_PAGE, None, None, compute_dtype=compute_dtype)
+    _, (tops, totals, ys) = jax.vmap(meet)(
+        PageInputs(q[owners], pages.keys, pages.values, newest - window, filled)
+    )
 
     is_own = (owners[None] == jnp.arange(len(q), dtype=jnp.int32)[:, None])[:, :, None, None]
     top = jnp.where(is_own, tops[None], NO_SCORE).max(axis=1, keepdims=True)
@@ -119,6 +131,15 @@ def _page_by_page(
     total = jnp.where(is_own, fades * totals[None], 0).sum(axis=1)
     y = einsum("rngh,nghd->rghd", fades, only_finite(ys)) / total[..., None]
     return where_tokens(pieces.lengths[: len(q)] > 0, y)
+
+
+def page_softmax(
+    weights: None, state: None, inputs: PageInputs, *, compute_dtype: str | None
+) -> tuple[None, Softmax]:
+    (q, keys, values, oldest, filled), slots = inputs, jnp.arange(PAGE, dtype=jnp.int32)[None]
+    visible = (slots >= oldest) & (slots < filled)
+    top, total, y = absorb_keys(empty_softmax(q[None]), q[None], keys, values, visible, compute_dtype)
+    return state, (top[0], total[0], y[0])
 
 
 def _lane_by_lane(
@@ -148,6 +169,12 @@ def _lane_by_lane(
     return y / total[..., None]
 
 
+_ONE_PAGE = Kernel(
+    "page_softmax",
+    page_softmax,
+    gpu=Implementation(on_hopper("attention:page_softmax"), only_by_name=True),
+    head_axes=((WHOLE, WHOLE, PageInputs._make([0, 0, 0, WHOLE, WHOLE])), (WHOLE, 0)),
+)
 _PAGED = Kernel(
     "paged_attention", paged_attention, cpu=Implementation(lazy("cpu.ops.paged_attention:paged_attention"))
 )

@@ -26,6 +26,7 @@ from jssm.kernels.gpu.hopper import (
     staged,
     transposed,
 )
+from jssm.kernels.paged_attention import PageInputs
 from jssm.kernels.partitioning import UncoveredError
 from jssm.kernels.shapes import pad_to_multiple, zero_padding
 
@@ -38,24 +39,13 @@ def sliding_attention(
     weights: None, state: State, inputs: Inputs, *, in_place: bool, compute_dtype: str | None
 ) -> Result:
     (q, k, v, position, segments), (groups, slots, width) = inputs, state[0].shape
-    is_tiled = slots % TILE == 0 and width in WIDTHS and q.shape[1] <= QUERIES * groups
-    if len(q) != 1 or not is_tiled or segments.starts is not None or q.dtype != jnp.float32:
+    if len(q) != 1 or segments.starts is not None:
         raise UncoveredError
-    terms, spans = hopper.term_count(compute_dtype), -(-slots // SPAN)
     q, k, v = q.reshape(groups, -1, width), k[0], v[0]
     target = jnp.where(segments.length > 0, position % slots, -1)
-    counts = jnp.stack([jnp.minimum(position, slots), target]).astype(jnp.int32)
-    state, softmax = hopper.launch(
-        _kernel,
-        (hopper.terms(pad_to_multiple(q, 1, QUERIES), terms), (k, v), counts),
-        ((*[floats(groups, spans, QUERIES)] * 2, floats(groups, spans, width, QUERIES)),),
-        updated=state,
-        in_place=True,  # a new cache would be a copy anyway
-        scratch=[hopper.staging(terms, columns, like=QUERIES) for columns in (width, QUERIES)],
-        name="attention_step",
-        grid={"groups": groups, "spans": spans},
+    state, (tops, totals, ys) = _by_span(
+        state, q, (k, v), (0, jnp.minimum(position, slots), target), compute_dtype
     )
-    tops, totals, ys = (each[..., : q.shape[1]] for each in softmax)
     own = (q * k[:, None]).sum(axis=2)
     top = jnp.maximum(tops.max(axis=1), own)
     fades, own_share = jnp.exp(tops - top[:, None]), jnp.exp(own - top)
@@ -64,9 +54,39 @@ def sliding_attention(
     return state, zero_padding(y.swapaxes(1, 2).reshape(1, -1, width), segments.length)
 
 
+def page_softmax(
+    weights: None, state: None, inputs: PageInputs, *, in_place: bool, compute_dtype: str | None
+) -> tuple[None, Softmax]:
+    """Take a page as a cache of one span, which is only read."""
+    q, keys, values, oldest, filled = inputs
+    _, (top, total, y) = _by_span((keys, values), q, None, (oldest, filled, -1), compute_dtype)
+    return state, (top[:, 0], total[:, 0], y[:, 0].swapaxes(1, 2))
+
+
+def _by_span(
+    cache: State, q: jax.Array, new: State | None, counts: tuple[Any, Any, Any], compute_dtype: str | None
+) -> tuple[State, Softmax]:
+    """Give each span's softmax. `counts` are the visible slots' start and end, and the slot for `new`."""
+    (groups, slots, width), terms = cache[0].shape, hopper.term_count(compute_dtype)
+    if slots % TILE or width not in WIDTHS or q.shape[1] > QUERIES or q.dtype != jnp.float32:
+        raise UncoveredError
+    spans, queries = -(-slots // SPAN), hopper.terms(pad_to_multiple(q, 1, QUERIES), terms)
+    *written, softmax = hopper.launch(
+        _kernel,
+        (queries, new, jnp.array(counts, jnp.int32), *([] if new else [cache, None])),
+        ((*[floats(groups, spans, QUERIES)] * 2, floats(groups, spans, width, QUERIES)),),
+        updated=cache if new else None,
+        in_place=True,  # a new cache would be a copy anyway
+        scratch=[hopper.staging(terms, columns, like=QUERIES) for columns in (width, QUERIES)],
+        name="attention_step",
+        grid={"groups": groups, "spans": spans},
+    )
+    return written[0] if new else cache, jax.tree.map(lambda x: x[..., : q.shape[1]], softmax)
+
+
 def _kernel(q: Any, new: Any, counts: Ref, cache: Any, _: Any, results: Any, *scratch: Any) -> None:
     (group, span), width = map(lax.axis_index, ("groups", "spans")), cache[0].shape[2]
-    first, filled, target = span * SPAN, counts[0], counts[1]
+    first, oldest, filled, target = span * SPAN, counts[0], counts[1], counts[2]
 
     def absorb(block: jax.Array, blocks: Any, softmax: Softmax) -> Softmax:
         (keys, values, q), (old_top, totals, y) = blocks, softmax
@@ -75,7 +95,7 @@ def _kernel(q: Any, new: Any, counts: Ref, cache: Any, _: Any, results: Any, *sc
         slot = (
             first + block * TILE + gpu.broadcasted_iota(jnp.int32, scores.shape, 0, layout=hopper.TENSOR_CORE)
         )
-        scores = jnp.where(slot < filled, scores, -jnp.inf)
+        scores = jnp.where((slot >= oldest) & (slot < filled), scores, -jnp.inf)
         top = jnp.maximum(old_top, scores.max(axis=0))
         shares, fade = jnp.exp(scores - hopper.along_columns(top, scores.shape)), jnp.exp(old_top - top)
         added = transposed(values), staged(scratch[1], shares)
@@ -97,8 +117,9 @@ def _kernel(q: Any, new: Any, counts: Ref, cache: Any, _: Any, results: Any, *sc
         result[group, span] = value
 
     # Only this warpgroup reads the slot that the token takes, and it has done so.
-    is_owner = (target >= first) & (target < first + SPAN)
-    pallas.when(is_owner)(functools.partial(_write, cache, new, group, target))
+    if new:
+        is_owner = (target >= first) & (target < first + SPAN)
+        pallas.when(is_owner)(functools.partial(_write, cache, new, group, target))
 
 
 def _write(cache: Any, new: Any, group: jax.Array, slot: jax.Array) -> None:
