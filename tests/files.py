@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jssm.architectures.synthetic import write_random
+from jssm.engine import pool
+from jssm.engine.packing import blank_step
 from jssm.formats.configs import Config
 from jssm.formats.gguf import packing
 from jssm.kernels import Matrix
@@ -174,3 +176,10 @@ def run_python(*arguments, stdin=None, status=0, **environment):
     result = subprocess.run(command, input=stdin, encoding="utf-8", check=False, **options)
     assert result.returncode == status, result.stdout + result.stderr
     return result
+
+
+def pool_and_step(model, shape, rows, pages, replicas=1):
+    """The shapes of an engine's pool and sampler, and a step of no pieces."""
+    ends = np.zeros(model.vocabulary_size, bool)
+    arrays = pool.empty.eval_shape(model, ends, replicas * rows, replicas * pages, False)
+    return *arrays, blank_step(shape, replicas, rows, pages)
