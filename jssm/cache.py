@@ -21,6 +21,16 @@ def cache_folder(kind: str) -> Path:
     return Path(root).expanduser() / kind
 
 
+def digest_of_sources(folder: Path, key: str) -> str:
+    """Give a name for whatever the Python files under a folder make of `key`."""
+    return xxhash.xxh3_128_hexdigest(_sources(folder) + key.encode())
+
+
+@functools.cache
+def _sources(folder: Path) -> bytes:
+    return b"".join(xxhash.xxh3_128_digest(path.read_bytes()) for path in sorted(folder.rglob("*.py")))
+
+
 class DiskCache:
     """Bytes by key, in a folder that processes share without locks.
 

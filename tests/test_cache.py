@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import jssm
 from jssm import cache
 from jssm.benchmark import compare
 from jssm.formats.gguf.reader import read_header
@@ -114,3 +115,23 @@ def test_a_benchmark_leaves_only_its_file_and_makes_a_damaged_one_again(tmp_path
     path = compare.random_file(SHAPES["mamba2"], "Q8_0")
     assert list(entries(tmp_path)) == [path]
     assert read_header(path).tensors["token_embd.weight"].type == "Q8_0"
+
+
+COMMAND = """
+import sys, jssm.cli, jssm.model
+mix = jssm.model.Model.mix
+jssm.model.Model.mix = lambda *args: print("traced", file=sys.stderr) or mix(*args)
+jssm.cli.main(["generate", "It was", "-n", "12", "--temperature", "0"])
+"""
+
+
+def test_a_later_command_does_not_trace_the_model_unless_a_setting_differs(tmp_path):
+    shared = cache.cache_folder("")
+    for kind in ("kernels", "xla"):  # only to save time
+        (shared / kind).mkdir(parents=True, exist_ok=True)
+        (tmp_path / kind).symlink_to(shared / kind)
+    settings = {}, {}, {"JAX_NUMPY_RANK_PROMOTION": "raise"}
+    runs = [run_python("-c", COMMAND, JSSM_CACHE_DIR=str(tmp_path), **each) for each in settings]
+    (expected,) = jssm.Engine(jssm.DEMO).generate(["It was"], 12, temperature=0)
+    assert [run.stdout for run in runs] == [f"It was{expected.text}\n"] * 3
+    assert ["traced" in run.stderr for run in runs] == [True, False, True]

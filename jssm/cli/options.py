@@ -223,8 +223,10 @@ def chat_framing(generation: Values) -> Callable[[Any], Any]:
 def engine(loading: Values, **options: Any) -> "Engine":
     from jssm import Engine
     from jssm.cli.processes import join_processes
+    from jssm.programs import keep_lowered_programs
 
     keep_compiled_programs()
+    click.get_current_context().with_resource(keep_lowered_programs())
     if loading["distributed"]:
         join_processes(loading["distributed"])
     others = {name: value for name, value in loading.items() if name not in ("model", "distributed")}

@@ -27,6 +27,7 @@ from jssm.layers.parallel import Parallel
 from jssm.layers.plamo2 import Plamo2Mamba
 from jssm.layers.recurrent import SSM, Conv1d
 from jssm.model import Model
+from jssm.programs import kept
 from jssm.pytree import nodes_of, pytree, static
 from jssm.sharding import constrain
 
@@ -98,6 +99,7 @@ def _feed_replica(
 
 
 @functools.partial(jax.jit, static_argnames="widest", donate_argnames=("pool", "sampler"))
+@kept
 def burst(
     model: Model, pool: Pool, sampler: Sampler, step: Step, words: Array, turns: Array, widest: int
 ) -> tuple[Pool, Sampler, Drawn, Array, Float[Array, "D widest d"]]:

@@ -22,6 +22,9 @@ current_forms = jax.make_user_context(_known_forms(os.environ.get("JSSM_FORMS") 
 state_kept = jax.make_user_context(False)
 """A hint, as `with state_kept(True)`: the caller keeps the old state, so an update in place costs a copy."""
 
+exported_for_this_host = jax.make_user_context(False)
+"""Within this, `jax.export` keeps the CPU's kernels. Whoever runs the program must register them."""
+
 
 def forms(name: str) -> contextlib.AbstractContextManager[object]:
     """Choose the kernels' implementations within this context. `JSSM_FORMS` does the same.

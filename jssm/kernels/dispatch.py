@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.tree_util import PyTreeDef
 
-from jssm.kernels.choice import current_forms, labelled, state_kept
+from jssm.kernels.choice import current_forms, exported_for_this_host, labelled, state_kept
 from jssm.kernels.derivatives import Tangent, tangents_of
 from jssm.kernels.kernel import PLATFORMS, Kernel, Operation, backward_of, keeping_residuals
 from jssm.kernels.partitioning import (
@@ -124,6 +124,7 @@ def _candidates(call: Call, platform: str | None, context: mlir.LoweringRuleCont
     """Name the implementations to try before the reference, best first."""
     # An exported program must run in a process that has not compiled the CPU's kernels.
     is_exported = platform == "cpu" and context.module_context.lowering_parameters.for_export
+    is_exported &= not exported_for_this_host.value
     own = getattr(call.kernel, platform) if platform and not is_exported else None
     if platform and own and call.forms == ("pallas" if own.only_by_name else "tuned"):
         yield platform

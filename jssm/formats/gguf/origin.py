@@ -48,6 +48,9 @@ class Origin:
     def after_tracing(self) -> "Origin":
         return self if self.was_traced else dataclasses.replace(self, was_traced=True)
 
+    def __repr__(self) -> str:
+        return "Origin(...)"  # with no address, so that like trees print alike in every process
+
     def __hash__(self) -> int:
         return hash(None)
 

@@ -12,6 +12,7 @@ import math
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import llvmlite.binding
@@ -55,6 +56,7 @@ SERIAL_WORK = 20_000
 """Fewer multiply-adds than this take less time than sharing them out."""
 
 _registering = threading.Lock()
+_registered: dict[int, tuple[Any, ...]] = {}  # the arguments of `_register`, by digest
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +87,18 @@ def launch(
     fields = np.array([digest, how.tasks, len(results[0].shape), serial_tasks, streamed], np.int64)
     with jax.named_scope(factory.__name__):
         return list(call(*operands, call=fields))
+
+
+def kernels_in(module_text: str) -> list[tuple[Any, ...]]:
+    """List the kernels that a lowered program calls, for another process to `register_again`."""
+    with _registering:
+        return [each for digest, each in _registered.items() if str(digest) in module_text]
+
+
+def register_again(kernels: list[tuple[Any, ...]]) -> None:
+    with _registering:
+        for each in kernels:
+            _register(*each)
 
 
 def is_available() -> bool:
@@ -119,6 +133,7 @@ def _register(
     cell = next(s for s in range(digest, digest + CELLS) if not board[KERNELS + 2 * (s % CELLS)]) % CELLS
     board[KERNELS + 2 * cell + 1] = compiled[-1].address  # first, since handlers may be reading the table
     board[KERNELS + 2 * cell] = digest
+    _registered[digest] = factory, options, buffers, operand_count
     return digest
 
 

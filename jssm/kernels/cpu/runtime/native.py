@@ -16,7 +16,7 @@ from numba.core.base import BaseContext
 from numba.core.ccallback import CFunc
 from numba.core.compiler import CompileResult
 
-from jssm.cache import DiskCache, cache_folder
+from jssm.cache import DiskCache, cache_folder, digest_of_sources
 from jssm.kernels.cpu.simd import host
 
 llvmlite.binding.initialize_native_asmparser()
@@ -28,7 +28,7 @@ def compile_native(
     function: Callable[..., object], signature: str, key: str = "", names: Mapping[str, object] | None = None
 ) -> CFunc:
     """Compile a C function from `function`, with `names` as further globals, which `key` must identify."""
-    digest = hashlib.sha256(key.encode() + _toolchain_digest())
+    digest = hashlib.sha256((key + toolchain_digest()).encode())
     bound = types.FunctionType(function.__code__, function.__globals__ | dict(names or {}))
     bound.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:20]}"
     options = {"error_model": "numpy", "_nrt": False}
@@ -60,14 +60,13 @@ class _Entry:
 
 
 @functools.cache
-def _toolchain_digest() -> bytes:
+def toolchain_digest() -> str:
     """Covers the compilers, their target, and the code that any kernel may call."""
     config = numba.config
     compilers = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
     processor = config.CPU_NAME or llvmlite.binding.get_host_cpu_name(), sorted(host.FEATURES)
     target = llvmlite.binding.get_process_triple(), processor, int(config.OPT), config.BOUNDSCHECK
-    sources = b"".join(map(_file_digest, sorted(Path(__file__).parents[2].rglob("*.py"))))
-    return hashlib.sha256(sources + repr((compilers, target)).encode()).digest()
+    return digest_of_sources(Path(__file__).parents[2], repr((compilers, target)))
 
 
 @functools.cache
