@@ -52,6 +52,12 @@ class Block:
     def __call__(self, state: MixerState, h: Stream, segments: Segments) -> tuple[MixerState, Stream]:
         return self.apply(state, h, segments)
 
+    @jax.jit
+    def keeping_activations(
+        self, state: MixerState, h: Stream, segments: Segments
+    ) -> tuple[MixerState, Stream]:
+        return self.apply(state, h, segments)
+
 
 @pytree
 class Model:
@@ -59,6 +65,7 @@ class Model:
 
     `chunk` is how many tokens pass through the stack together, which bounds memory. An accelerator takes
     four times as many, so as to be bound by arithmetic and not by reading weights.
+    With `recompute`, a backward pass runs each block again, and so needs to keep only its inputs.
     `origin` holds the file's keys and vocabulary, and takes no part when trees are compared.
     """
 
@@ -69,6 +76,7 @@ class Model:
     embedding_scale: float = static(default=1.0)
     logit_divisor: float = static(default=1.0)
     chunk: int = static(default=256)
+    recompute: bool = static(default=True)
     max_length: int | None = static(default=None)  # set if the attention window is unknown: it is no shorter
     origin: "Origin | None" = static(default=None, repr=False)
 
@@ -120,7 +128,9 @@ class Model:
     def mix(self, state: State, h: Stream, segments: Segments) -> tuple[State, Stream]:
         new_state = []
         for block, block_state in zip(self.blocks, state, strict=True):
-            block_state, h = block(block_state, h, segments)
+            block_state, h = (block if self.recompute else block.keeping_activations)(
+                block_state, h, segments
+            )
             new_state.append(block_state)
         return tuple(new_state), h
 

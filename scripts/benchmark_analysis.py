@@ -1,20 +1,25 @@
 """Time gradients and tracing, for docs/performance.md.
 
-    python scripts/benchmark_analysis.py state trace
+    python scripts/benchmark_analysis.py state tuning trace
     python scripts/benchmark_analysis.py inputs --transformers-python other-venv/bin/python
 
 transformers needs an environment of its own, with torch, since it takes an older `tokenizers` than jssm.
 """
 
+import concurrent.futures
+import dataclasses
+import itertools
 import json
+import multiprocessing
 import resource
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
 import jax
 import numpy as np
+import optax
 
 import jssm
 from jssm import analysis
@@ -33,13 +38,32 @@ def logit(state: State, model: jssm.Model, tokens: np.ndarray) -> jax.Array:
 
 def state_gradient(rounds: int) -> str:
     model = load("mamba2-130m")
-    operands = jssm.init_state(model), model, np.arange(4096) % 256
-    programs = {"forward": jax.jit(logit), "gradient": jax.jit(jax.grad(logit))}
+    return over_forward(logit, rounds, jssm.init_state(model), model, np.arange(4096) % 256)
+
+
+def over_forward(function: Callable[..., jax.Array], rounds: int, *operands: object) -> str:
+    programs = {"forward": jax.jit(function), "gradient": jax.jit(jax.grad(function))}
     seconds = in_turn({name: timed(program, *operands) for name, program in programs.items()}, rounds)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
     return (
         f"{seconds['gradient']:.2f} s, {seconds['gradient'] / seconds['forward']:.2f}x the forward, {peak} MB"
     )
+
+
+def tuning_step(is_lora: bool, recompute: bool, rounds: int) -> str:
+    """Time the gradient of a loss over 4 x 256 tokens, to adapters or to all the weights as float32."""
+    model = jssm.load(random_file(configs()["mamba2-130m"], "Q8_0"), dense=None if is_lora else "float32")
+    model = dataclasses.replace(model, recompute=recompute)
+    if is_lora:
+        model = jssm.add_adapter(model, jax.random.key(0))
+
+    def loss(trained: jssm.Model, rest: jssm.Model, tokens: jax.Array) -> jax.Array:
+        model = jssm.combine(trained, rest)
+        _, logits = jax.vmap(jssm.forward, (None, None, 0))(model, jssm.init_state(model), tokens[:, :-1])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+    tokens = np.random.default_rng(0).integers(model.vocabulary_size, size=(4, 257))
+    return over_forward(loss, rounds, *jssm.partition(model, jssm.Adapter if is_lora else None), tokens)
 
 
 def trace(shape: str, rounds: int) -> str:
@@ -70,12 +94,17 @@ def input_gradient(shape: str, python: str, rounds: int) -> str:
 
 
 @click.command(help=__doc__)
-@click.argument("suites", type=click.Choice(["state", "trace", "inputs"]), nargs=-1, required=True)
+@click.argument("suites", type=click.Choice(["state", "tuning", "trace", "inputs"]), nargs=-1, required=True)
 @click.option("--transformers-python", default="python", show_default=True)
 @click.option("--rounds", default=3, show_default=True)
 def main(suites: tuple[str, ...], transformers_python: str, rounds: int) -> None:
     if "state" in suites:
         print("state, mamba2-130m:", state_gradient(rounds), flush=True)
+    for is_lora, recompute in itertools.product((True, False), repeat=2) if "tuning" in suites else ():
+        # A process for each, which has a peak of its own.
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            result = process.submit(tuning_step, is_lora, recompute, rounds).result()
+        print(f"tuning, {'LoRA' if is_lora else 'all weights'}, {recompute=}:", result, flush=True)
     for shape in ("mamba2-130m", "mamba-130m"):
         if "trace" in suites:
             print(f"trace, {shape}:", trace(shape, rounds), flush=True)

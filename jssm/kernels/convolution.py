@@ -109,7 +109,11 @@ def _convolve_one(
 _CONV = Kernel(
     "conv",
     convolve,
-    cpu=Implementation(lazy("cpu.ops.convolution:convolve"), lazy("cpu.ops.backward.convolution:convolve")),
+    cpu=Implementation(
+        lazy("cpu.ops.convolution:convolve"),
+        lazy("cpu.ops.backward.convolution:convolve"),
+        weight_gradients=True,
+    ),
 )
 _CONV_PIECES = Kernel(
     "conv_pieces", convolve_pieces, cpu=Implementation(lazy("cpu.ops.convolution:convolve_pieces"))

@@ -217,7 +217,9 @@ _FLOAT_ROWS = Kernel("take", float_rows, cpu=Implementation(lazy("cpu.ops.matmul
 _MATMUL = Kernel(
     "matmul",
     matmul,
-    cpu=Implementation(lazy("cpu.ops.matmul:matmul"), lazy("cpu.ops.backward.matmul:matmul")),
+    cpu=Implementation(
+        lazy("cpu.ops.matmul:matmul"), lazy("cpu.ops.backward.matmul:matmul"), weight_gradients=True
+    ),
     gpu=Implementation(on_hopper("matmul:matmul"), only_by_name=True),
     rowwise=True,
     linear=True,

@@ -23,6 +23,8 @@ def normalize(weight: Array, state: None, x: Array, *, eps: float) -> tuple[None
 _NORM = Kernel(
     "rms_norm",
     normalize,
-    cpu=Implementation(lazy("cpu.ops.norm:normalize"), lazy("cpu.ops.backward.norm:normalize")),
+    cpu=Implementation(
+        lazy("cpu.ops.norm:normalize"), lazy("cpu.ops.backward.norm:normalize"), weight_gradients=True
+    ),
     rowwise=True,
 )

@@ -253,7 +253,9 @@ _SCAN = Kernel(
     "scan",
     selective_scan,
     cpu=Implementation(
-        lazy("cpu.ops.selective_scan:selective_scan"), lazy("cpu.ops.backward.selective_scan:selective_scan")
+        lazy("cpu.ops.selective_scan:selective_scan"),
+        lazy("cpu.ops.backward.selective_scan:selective_scan"),
+        weight_gradients=True,
     ),
     gpu=Implementation(
         on_hopper("selective_scan:selective_scan"),

@@ -1,11 +1,13 @@
 """The tuned backward passes, against the derivatives of the definitions."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 import pytest
 
+import jssm
 from jssm import kernels
 from tests.files import random_matrix
 from tests.oracle import assert_close
@@ -46,14 +48,31 @@ def test_routed_matmul(tokens, vectors):
 def test_norm():
     weight = draw(3, 48)
     assert_tuned_pullback_agrees(lambda x: kernels.rms_norm(weight, x, 1e-5), draw(7, 3, 48))
+    assert_tuned_pullback_agrees(lambda *primals: kernels.rms_norm(*primals, 1e-5), weight, draw(7, 3, 48))
 
 
-def test_ragged_convolutions():
-    taps, bias, lengths = draw(272, 4), draw(272), np.array([0, 1, 5, 9])
-    conv = jax.vmap(lambda state, xs, length: kernels.conv(taps, state, xs, length, bias=bias, silu=True))
-    assert_tuned_pullback_agrees(lambda state, xs: conv(state, xs, lengths), draw(4, 3, 272), draw(4, 9, 272))
+@pytest.mark.parametrize(("dtype", "tokens"), [("float32", 1), ("float32", 45), ("bfloat16", 9)])
+def test_a_matrix_s_own_gradient(dtype, tokens):
+    def in_float32(weights, x):
+        return kernels.Matrix.from_array(weights.astype(dtype)).split(x, [20])
+
+    assert_tuned_pullback_agrees(jax.vmap(in_float32, (None, 0)), draw(70, 64), draw(2, tokens, 64))
 
 
+@pytest.mark.parametrize("starts", [None, np.arange(9) == 3], ids=["one document", "packed"])
+def test_ragged_convolutions(starts):
+    def conv(taps, bias, state, xs, length):
+        return kernels.conv(taps, state, xs, length, bias=bias, silu=True, starts=starts)
+
+    def ragged(*primals):
+        return jax.vmap(conv, (None, None, 0, 0, 0))(*primals, np.array([0, 1, 5, 9]))
+
+    weights, primals = (draw(272, 4), draw(272)), (draw(4, 3, 272), draw(4, 9, 272))
+    assert_tuned_pullback_agrees(functools.partial(ragged, *weights), *primals)
+    assert_tuned_pullback_agrees(ragged, *weights, *primals)
+
+
+@pytest.mark.parametrize("starts", [None, np.arange(37) == 20], ids=["one document", "packed"])
 @pytest.mark.parametrize(
     ("a", "width", "size"),
     [
@@ -63,12 +82,15 @@ def test_ragged_convolutions():
     ],
     ids=["per head", "extreme decay", "per element"],
 )
-def test_ragged_scans(a, width, size):
-    heads, lengths = len(a), np.array([0, 1, 16, 37])
+def test_ragged_scans(a, width, size, starts):
+    def scan(a, terms, state, inputs, gate, length):
+        return kernels.scan(a, state, inputs, length, gate=gate, starts=starts, **terms)
+
+    def ragged(*primals):
+        return jax.vmap(scan, (None, None, 0, 0, 0, 0))(*primals, np.array([0, 1, 16, 37]))
+
+    heads = len(a)
     terms, groups = {"dt_bias": draw(heads), "skip": draw(heads)}, 2 if a.ndim == 1 else 1
-    scan = jax.vmap(
-        lambda state, inputs, gate, length: kernels.scan(a, state, inputs, length, gate=gate, **terms)
-    )
     inputs = (
         draw(4, 37, heads, width),
         draw(4, 37, heads) - 2,
@@ -76,4 +98,17 @@ def test_ragged_scans(a, width, size):
         draw(4, 37, groups, size),
     )
     primals = draw(4, heads, width, size), inputs, draw(4, 37, heads, width)
-    assert_tuned_pullback_agrees(lambda *primals: scan(*primals, lengths), *primals)
+    if starts is None:
+        assert_tuned_pullback_agrees(functools.partial(ragged, a, terms), *primals)
+    assert_tuned_pullback_agrees(ragged, a, terms, *primals)
+
+
+def test_every_weight_of_a_model_has_the_same_gradient_without_recomputation(tiny):
+    def gradient(model):
+        loss = jax.grad(lambda model: jssm.prefill(model, jssm.init_state(model), np.arange(20))[1][3])
+        return jax.tree.leaves(jax.jit(loss)(model))
+
+    model = jssm.load(tiny("mamba2"))
+    with kernels.forms("plain"):
+        exact = gradient(model)
+    assert_close(gradient(dataclasses.replace(model, recompute=False)), exact, 1e-4)

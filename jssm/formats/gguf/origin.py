@@ -96,7 +96,7 @@ def tensors_of(model: Model) -> dict[str, Matrix | np.ndarray]:
     """Give the tensors, by name, of a model that has no adapters."""
     origin = origin_of(model)
     leaves, structure = jax.tree.flatten(
-        dataclasses.replace(model, origin=None, chunk=Model.chunk), is_matrix
+        dataclasses.replace(model, origin=None, chunk=Model.chunk, recompute=Model.recompute), is_matrix
     )
     shapes = [each.shape for each in origin.placeholders]
     if origin.structure != structure or [leaf.shape for leaf in leaves] != shapes:

@@ -122,6 +122,12 @@ def store(ref: Ref, index: Index, tile: Tile) -> None:
 
 
 @macro
+def accumulate(ref: Ref, index: Index, tile: Tile) -> None:
+    """Add a tile to what is stored there."""
+    store(ref, index, load(ref, index, len(tile.rows), tile.lanes) + tile)
+
+
+@macro
 def prefetch(ref: Ref, index: Index, ahead: int, size: int, level: int = 2) -> None:
     """Ask the cache of this level for `size` bytes, `ahead` bytes past an element. They need not exist."""
     start = ref.pointer(index)

@@ -30,6 +30,7 @@ from jssm.kernels.cpu.simd.small import (
     scale_rows,
 )
 from jssm.kernels.cpu.simd.vectors import (
+    accumulate,
     fma,
     full,
     iota,
@@ -48,7 +49,8 @@ from jssm.kernels.selective_scan import Inputs, State, Weights
 HEADS = 4  # for each task, at most
 
 Operands = tuple[Inputs, State, jax.Array]  # with the cotangents of the last state and of y
-Cotangents = tuple[State, tuple[jax.Array, ...]]  # of the first state, and of x, dt, b, c and the gate
+Cotangents = tuple[State, tuple[jax.Array, ...], jax.Array]
+"""Those of the first state; of x, dt, b, c and the gate; and of `a`."""
 
 
 def chunked_scan(weights: Weights, state: State, operands: Operands) -> Cotangents:
@@ -67,6 +69,7 @@ def chunked_scan(weights: Weights, state: State, operands: Operands) -> Cotangen
     )
     results: list[jax.Array | jax.ShapeDtypeStruct] = [
         state,
+        weights.a,
         flat_x,
         flat_x,
         dt,
@@ -77,12 +80,12 @@ def chunked_scan(weights: Weights, state: State, operands: Operands) -> Cotangen
     ]
     streams = flat_x, dt, b, c, overlaps_of(b, c, bounds), flat_gate, bounds
     how = Launch(tasks, 7 * len(flat_x) * state.size, results)
-    state_bar, x_bar, gate_bar, dt_bar, *partials, _, _ = launch(
+    state_bar, a_bar, x_bar, gate_bar, dt_bar, *partials, _, _ = launch(
         _scan_back, how, state, *jax.tree.leaves(weights), *streams, end_bar, y_bar, size=size, lanes=lanes
     )
     x_bar, gate_bar = (each.reshape(x.shape) for each in (x_bar, gate_bar))
     b_bar, c_bar = (sum_by_group(each, groups)[:steps] for each in partials)
-    return state_bar, (x_bar, dt_bar.T[:steps], b_bar, c_bar, gate_bar)
+    return state_bar, (x_bar, dt_bar.T[:steps], b_bar, c_bar, gate_bar), a_bar
 
 
 def sum_by_group(partial_sums: jax.Array, groups: int) -> jax.Array:
@@ -127,7 +130,7 @@ def _scan_back(size: int, lanes: int) -> Task:
 
     def task(index: int, buffers: tuple[Ref, ...]) -> None:
         state, a, dt_bias, skip, x, dt, b, c, overlaps, gate, bounds, end_bar, y_bar = buffers[:13]
-        state_bar, x_bar, gate_bar, dt_bar, b_bar, c_bar, overlaps_bar, starts = buffers[13:]
+        state_bar, a_bar, x_bar, gate_bar, dt_bar, b_bar, c_bar, overlaps_bar, starts = buffers[13:]
         (heads, width, _), (tasks, steps, _), length = shape(state), shape(b_bar), length_of(bounds)
         group, one = index * shape(b)[0] // tasks, full(1, 1, 1)
         b, c = part(b, (group, 0, 0), steps, size), part(c, (group, 0, 0), steps, size)
@@ -154,6 +157,8 @@ def _scan_back(size: int, lanes: int) -> Task:
         for channel in range(heads // tasks * index * width, heads // tasks * (index + 1) * width, lanes):
             head, own = channel // width, (channel // width, channel % width, 0)
             rate, bias = load(a, head), load(dt_bias, head)
+            if channel % width == 0:
+                store(a_bar, head, full(0, 1, 1))
             copy_transposed(carried, part(end_bar, own, lanes, size))
             end, begin = length, length  # of the tokens still to do, and of their last document
             while end > 0:
@@ -245,12 +250,10 @@ def _scan_back(size: int, lanes: int) -> Task:
                     delta_bar = fma(matched, load(meetings, (i, 0), 1, CHUNK), delta_bar)
                     spanning += sum_lanes(load(es, (i, 0), 1, lanes) * load(read, (i, 0), 1, lanes))
                     store(per_step, i, spanning + sum_lanes(where(iota(CHUNK) < i, delta_bar * delta, 0)))
-                raw_bar = fma(load(per_step, 0, 1, CHUNK), rate, delta_bar) * sigmoid(raw)
-                store(
-                    dt_bar,
-                    (head, first),
-                    load(dt_bar, (head, first), 1, CHUNK) + where(iota(CHUNK) < count, raw_bar, 0),
-                )
+                log_decay_bar = where(iota(CHUNK) < count, load(per_step, 0, 1, CHUNK), 0)
+                raw_bar = fma(log_decay_bar, rate, delta_bar) * sigmoid(raw)
+                accumulate(dt_bar, (head, first), where(iota(CHUNK) < count, raw_bar, 0))
+                accumulate(a_bar, head, sum_lanes(log_decay_bar * delta))
 
                 b_sums, c_sums = part(b_bar, (first, 0), CHUNK, size), part(c_bar, (first, 0), CHUNK, size)
                 _copy_from(count, b_spare, b_sums)

@@ -4,11 +4,14 @@ Scales run along the axis that is summed here, so integer dot products do not ap
 columns: it expands a few panels of them at a time, transposed, and multiplies every token by those.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
 from jssm.kernels import routing
 from jssm.kernels.cpu.ops import blocks
+from jssm.kernels.cpu.ops import matmul as forward
 from jssm.kernels.cpu.ops.plans import tile_lanes, tile_rows
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
 from jssm.kernels.cpu.simd.macros import Ref, Tile, macro
@@ -30,12 +33,22 @@ def matmul(
     *,
     in_place: bool,
     ends: tuple[int, ...] = (),
-) -> tuple[None, jax.Array]:
+    with_weights: bool = False,
+) -> tuple[object, ...]:
     x, _, y_bars = operands
     y_bar = jnp.concatenate(y_bars, axis=-1).reshape(-1, matrix.shape[0])
     rows = tile_rows(len(y_bar))
     x_bar = _by_entries(matrix, y_bar, routing.in_order(len(y_bar), rows, TOKENS), rows)
-    return state, x_bar[: len(y_bar)].reshape(x.shape)
+    bars = state, x_bar[: len(y_bar)].reshape(x.shape)
+    return (*bars, _matrix_bar(matrix, x.reshape(len(y_bar), -1), y_bar)) if with_weights else bars
+
+
+def _matrix_bar(matrix: Matrix, x: jax.Array, y_bar: jax.Array) -> Matrix:
+    """Sum y_bar x' over the tokens: the forward kernel, with tokens in place of columns."""
+    _, (transposed,) = forward.matmul(Matrix.from_array(y_bar.T), None, x.T, in_place=False)
+    return dataclasses.replace(
+        matrix, data=Matrix.from_array(transposed.T).panels.astype(matrix.panels.dtype)
+    )
 
 
 def routed_matmul(

@@ -4,7 +4,9 @@ With r = 1 / sqrt(mean(x^2) + eps) and g = weight * y_bar: x_bar = r g - r^3 x m
 """
 
 import jax
+import jax.numpy as jnp
 
+from jssm.kernels.cpu.ops import norm as forward
 from jssm.kernels.cpu.ops.norm import ROWS, by_rows
 from jssm.kernels.cpu.runtime.ffi import Task
 from jssm.kernels.cpu.simd.host import LANES
@@ -13,10 +15,20 @@ from jssm.kernels.cpu.simd.vectors import fma, full, load, shape, sqrt, store, s
 
 
 def normalize(
-    weight: jax.Array, state: None, operands: tuple[jax.Array, None, jax.Array], *, eps: float, in_place: bool
-) -> tuple[None, jax.Array]:
+    weight: jax.Array,
+    state: None,
+    operands: tuple[jax.Array, None, jax.Array],
+    *,
+    eps: float,
+    in_place: bool,
+    with_weights: bool = False,
+) -> tuple[object, ...]:
     x, _, y_bar = operands
-    return state, by_rows(_normalize_back, weight, x, y_bar, eps=eps)
+    bars = state, by_rows(_normalize_back, weight, x, y_bar, eps=eps)
+    if not with_weights:
+        return bars
+    _, unit = forward.normalize(jnp.ones_like(weight), state, x, eps=eps, in_place=False)
+    return *bars, (unit * y_bar).reshape(-1, *weight.shape).sum(axis=0)
 
 
 def _normalize_back(eps: float) -> Task:
