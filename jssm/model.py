@@ -47,16 +47,15 @@ class Block:
             h += self.scale * (self.post_norm(y) if self.post_norm else y)
             return constrain(self.norm, (state, h))
 
-    @jax.jit  # so that like blocks are traced and lowered once
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # a backward pass keeps only its inputs
-    def __call__(self, state: MixerState, h: Stream, segments: Segments) -> tuple[MixerState, Stream]:
-        return self.apply(state, h, segments)
-
-    @jax.jit
-    def keeping_activations(
-        self, state: MixerState, h: Stream, segments: Segments
+    @functools.partial(
+        jax.jit, static_argnames="recompute"
+    )  # so that like blocks are traced and lowered once
+    def __call__(
+        self, state: MixerState, h: Stream, segments: Segments, recompute: bool | None = None
     ) -> tuple[MixerState, Stream]:
-        return self.apply(state, h, segments)
+        if recompute is False:
+            return self.apply(state, h, segments)
+        return jax.checkpoint(type(self).apply, prevent_cse=bool(recompute))(self, state, h, segments)
 
 
 @pytree
@@ -65,7 +64,8 @@ class Model:
 
     `chunk` is how many tokens pass through the stack together, which bounds memory. An accelerator takes
     four times as many, so as to be bound by arithmetic and not by reading weights.
-    With `recompute`, a backward pass runs each block again, and so needs to keep only its inputs.
+    With `recompute`, a backward pass runs each block again, and keeps only its inputs. By default it does
+    so for more than one chunk, and XLA may reuse the activations of a single one.
     `origin` holds the file's keys and vocabulary, and takes no part when trees are compared.
     """
 
@@ -76,7 +76,7 @@ class Model:
     embedding_scale: float = static(default=1.0)
     logit_divisor: float = static(default=1.0)
     chunk: int = static(default=256)
-    recompute: bool = static(default=True)
+    recompute: bool | None = static(default=None)
     max_length: int | None = static(default=None)  # set if the attention window is unknown: it is no shorter
     origin: "Origin | None" = static(default=None, repr=False)
 
@@ -128,9 +128,7 @@ class Model:
     def mix(self, state: State, h: Stream, segments: Segments) -> tuple[State, Stream]:
         new_state = []
         for block, block_state in zip(self.blocks, state, strict=True):
-            block_state, h = (block if self.recompute else block.keeping_activations)(
-                block_state, h, segments
-            )
+            block_state, h = block(block_state, h, segments, self.recompute)
             new_state.append(block_state)
         return tuple(new_state), h
 

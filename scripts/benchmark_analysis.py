@@ -50,7 +50,7 @@ def over_forward(function: Callable[..., jax.Array], rounds: int, *operands: obj
     )
 
 
-def tuning_step(is_lora: bool, recompute: bool, rounds: int) -> str:
+def tuning_step(is_lora: bool, recompute: bool | None, rounds: int) -> str:
     """Time the gradient of a loss over 4 x 256 tokens, to adapters or to all the weights as float32."""
     model = jssm.load(random_file(configs()["mamba2-130m"], "Q8_0"), dense=None if is_lora else "float32")
     model = dataclasses.replace(model, recompute=recompute)
@@ -100,7 +100,7 @@ def input_gradient(shape: str, python: str, rounds: int) -> str:
 def main(suites: tuple[str, ...], transformers_python: str, rounds: int) -> None:
     if "state" in suites:
         print("state, mamba2-130m:", state_gradient(rounds), flush=True)
-    for is_lora, recompute in itertools.product((True, False), repeat=2) if "tuning" in suites else ():
+    for is_lora, recompute in itertools.product((True, False), (None, True)) if "tuning" in suites else ():
         # A process for each, which has a peak of its own.
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             result = process.submit(tuning_step, is_lora, recompute, rounds).result()

@@ -103,7 +103,8 @@ def test_ragged_scans(a, width, size, starts):
     assert_tuned_pullback_agrees(ragged, a, terms, *primals)
 
 
-def test_every_weight_of_a_model_has_the_same_gradient_without_recomputation(tiny):
+@pytest.mark.parametrize("recompute", [True, False])
+def test_every_weight_of_a_model_has_the_same_gradient_however_it_is_recomputed(tiny, recompute):
     def gradient(model):
         loss = jax.grad(lambda model: jssm.prefill(model, jssm.init_state(model), np.arange(20))[1][3])
         return jax.tree.leaves(jax.jit(loss)(model))
@@ -111,4 +112,4 @@ def test_every_weight_of_a_model_has_the_same_gradient_without_recomputation(tin
     model = jssm.load(tiny("mamba2"))
     with kernels.forms("plain"):
         exact = gradient(model)
-    assert_close(gradient(dataclasses.replace(model, recompute=False)), exact, 1e-4)
+    assert_close(gradient(dataclasses.replace(model, recompute=recompute)), exact, 1e-4)
