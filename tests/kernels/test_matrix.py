@@ -77,7 +77,7 @@ def test_any_shape(tensor_type, tokens, rows, width):
 @pytest.mark.parametrize("tensor_type", ["Q8_0", "Q4_K", "Q6_K", "F16"])
 def test_a_token_s_result_does_not_depend_on_its_neighbours(tensor_type):
     (matrix, _), x = random_matrix(tensor_type, 45, 512), inputs(21, 512)
-    for count in (1, 2, 3, 7):
+    for count in (1, 2, 3, 5, 7):
         assert_same(matrix @ x[-count:], (matrix @ x)[-count:])
 
 

@@ -15,7 +15,17 @@ import jax.numpy as jnp
 
 from jssm.kernels import routing
 from jssm.kernels.cpu.ops import blocks
-from jssm.kernels.cpu.ops.plans import BLOCK, Plan, deliver, is_blank, share, source, tile_lanes, tile_rows
+from jssm.kernels.cpu.ops.plans import (
+    BLOCK,
+    Plan,
+    deliver,
+    fitted_rows,
+    is_blank,
+    share,
+    source,
+    tile_lanes,
+    tile_rows,
+)
 from jssm.kernels.cpu.ops.quantized_matmul import quantized_matmul
 from jssm.kernels.cpu.ops.rounding import round_tokens
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
@@ -38,7 +48,8 @@ def matmul(
     exact: bool = False,
 ) -> tuple[None, list[jax.Array]]:
     count = math.prod(x.shape[:-1])
-    ys = _scheduled(matrix, x, count, count, lambda rows: routing.in_order(count, rows, BLOCK), exact, ends)
+    schedule = functools.partial(routing.in_order, count, run=BLOCK)
+    ys = _scheduled(matrix, x, count, count, fitted_rows(count), schedule, exact, ends)
     return state, [y.reshape(*x.shape[:-1], y.shape[1]) for y in ys]
 
 
@@ -53,7 +64,8 @@ def routed_matmul(
 ) -> tuple[None, jax.Array]:
     (x, experts), stack = inputs, matrix.shape[0]
     schedule = functools.partial(routing.by_expert, experts.ravel(), stack)
-    (y,) = _scheduled(matrix, x, experts.size, -(-experts.size // stack), schedule, exact)
+    usual_run = -(-experts.size // stack)
+    (y,) = _scheduled(matrix, x, experts.size, usual_run, tile_rows(usual_run), schedule, exact)
     return state, jnp.where(holds(stack, experts)[..., None], y.reshape(*experts.shape, -1), 0)
 
 
@@ -62,17 +74,18 @@ def _scheduled(
     x: jax.Array,
     count: int,
     usual_run: int,
+    rows: int,
     schedule: Callable[[int], routing.Schedule],
     exact: bool,
     ends: Sequence[int] = (),
 ) -> list[jax.Array]:
     """Give `count` rows of results.
 
-    `schedule` arranges them in tiles of the size that suits the usual run.
+    `schedule` arranges them in tiles of `rows`.
     """
     if matrix.planes or x.dtype != jnp.float32 or x.size == 0:
         raise UncoveredError
-    (outputs, columns), rows = matrix.shape[-2:], tile_rows(usual_run)
+    outputs, columns = matrix.shape[-2:]
     tokens, panels, (places, runs) = x.reshape(-1, columns), -(-outputs // PANEL), schedule(rows)
     edges = itertools.pairwise([0, *ends, outputs])
     results = [jax.ShapeDtypeStruct((count, end - first), x.dtype) for first, end in edges]
@@ -81,7 +94,7 @@ def _scheduled(
 
     if matrix.layout is None or exact:
         return launch(_float_matmul, how, *operands, tokens, kind=blocks.kind_of(matrix), rows=rows)
-    plan = Plan.choose(matrix.layout, matrix.activation_bits, usual_run)
+    plan = Plan.choose(matrix.layout, matrix.activation_bits, usual_run, rows)
     rounded = round_tokens(tokens, places, count // len(tokens), plan)
     return launch(quantized_matmul, how, *operands, *rounded, plan=plan)
 

@@ -54,11 +54,21 @@ def deliver(ys: tuple[Ref, ...], row: int, column: int, totals: Ref, index: int)
 
 
 def tile_rows(tokens: int) -> int:
+    """Give a power of two, which divides every block of tokens."""
     return min(1 << (tokens - 1).bit_length(), host.ACCUMULATORS // 2)
 
 
+def fitted_rows(tokens: int) -> int:
+    """Give the tile that pads a small batch least. The registers hold one row more than the usual tile."""
+    usual = tile_rows(BLOCK)
+    if tokens > BLOCK // 2:
+        return usual
+    sizes = usual, *range(usual + 1, usual // 2, -1)
+    return tokens if tokens <= usual else min(sizes, key=lambda rows: -tokens % rows)
+
+
 def tile_lanes(rows: int) -> int:
-    return min(host.LANES * host.ACCUMULATORS // rows, PANEL)
+    return min(host.LANES * host.ACCUMULATORS // tile_rows(rows), PANEL)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +96,9 @@ class Plan:
     unpack_first: bool  # worth it when more than one tile of tokens will use the weights
 
     @classmethod
-    def choose(cls, layout_name: str, activation_bits: int, tokens: int) -> "Plan":
+    def choose(cls, layout_name: str, activation_bits: int, tokens: int, rows: int) -> "Plan":
         bits = activation_bits if LAYOUTS[layout_name].codes.bits <= host.BYTE_DOT_BITS else 16
-        return cls(layout_name, bits, tile_rows(tokens), tokens > tile_rows(tokens))
+        return cls(layout_name, bits, rows, tokens > rows)
 
     @property
     def layout(self) -> Layout:
