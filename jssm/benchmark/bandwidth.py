@@ -1,5 +1,6 @@
 """How fast the kernels' threads can read memory when they do nothing else."""
 
+import functools
 import time
 from collections.abc import Iterator
 
@@ -14,30 +15,44 @@ from jssm.kernels.cpu.simd.vectors import full, load, prefetch, store
 
 ROW = 1 << 16  # floats for each task
 
+STREAMS = 1, 2, 4
+"""Places that a task reads side by side. Processors differ in which count is fastest."""
 
-def _sum_rows() -> Task:
+
+def _sum_rows(streams: int) -> Task:
+    span = ROW // streams
+
     def task(row: int, buffers: tuple[Ref, ...]) -> None:
         x, sums = buffers
         total = full(0, 1, 64)
-        for column in range(0, ROW, 64):
-            prefetch(x, (row, column), PREFETCH, 256)
-            total = total + load(x, (row, column), 1, 64)
+        for column in range(0, span, 64):
+            for first in range(0, ROW, span):
+                prefetch(x, (row, first + column), PREFETCH, 256)
+                total = total + load(x, (row, first + column), 1, 64)
         store(sums, (row, 0), total)
 
     return task
 
 
-@jax.jit
-def _read(x: jax.Array) -> list[jax.Array]:
-    return launch(_sum_rows, Launch(len(x), x.size, [jax.ShapeDtypeStruct((len(x), 64), x.dtype)]), x)
+@functools.partial(jax.jit, static_argnames="streams")
+def _read(x: jax.Array, streams: int) -> list[jax.Array]:
+    how = Launch(len(x), x.size, [jax.ShapeDtypeStruct((len(x), 64), x.dtype)])
+    return launch(_sum_rows, how, x, streams=streams)
 
 
 def runs(size: int) -> Iterator[float]:
-    """Give bytes per second over `size` bytes, allocated as weights are, so that caches help alike."""
+    """Give bytes per second over `size` bytes, allocated as weights are, so that caches help alike.
+
+    Each is the best of several passes, so that it is a ceiling even when the bandwidth varies.
+    """
     (buffer,) = allocate([jax.ShapeDtypeStruct((-(-size // (4 * ROW)), ROW), np.float32)])
     buffer.fill(1)
     x = jax.device_put(buffer, may_alias=True)
-    while True:
+
+    def seconds(streams: int) -> float:
         started = time.perf_counter()
-        jax.block_until_ready([_read(x) for _ in range(16)])
-        yield 16 * x.nbytes / (time.perf_counter() - started)
+        jax.block_until_ready([_read(x, streams) for _ in range(2)])
+        return (time.perf_counter() - started) / 2
+
+    while True:
+        yield x.nbytes / min(map(seconds, 3 * STREAMS))
