@@ -9,23 +9,31 @@ import jax.numpy as jnp
 from jssm.kernels.cpu.ops.plans import BLOCK, tile_lanes, tile_rows
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
 from jssm.kernels.cpu.simd.instructions import dot_pairs
-from jssm.kernels.cpu.simd.macros import Ref, macro
-from jssm.kernels.cpu.simd.vectors import load, store
+from jssm.kernels.cpu.simd.macros import Ref, Tile, macro
+from jssm.kernels.cpu.simd.vectors import ending_in, load, store
 from jssm.machine import thread_count
 
 ROWS = tile_rows(BLOCK)
 WIDTH = tile_lanes(ROWS)
 STEPS = 1 << 18  # for each task
+UNROLLED = 8  # or the loop's own instructions would keep it below the matmul
 
-_dot = macro(dot_pairs)
+
+@macro
+def _steps(total: Tile, x: Ref, first: Tile) -> Tile:
+    x = ending_in(x, WIDTH)
+    for k in range(UNROLLED):
+        weights, inputs = load(x, (first + ROWS + k, 0), 1, WIDTH), load(x, (first, k), ROWS, 1)
+        total = dot_pairs(total, weights, inputs)
+    return total
 
 
 def _dot_in_registers() -> Task:
     def task(index: int, buffers: tuple[Ref, ...]) -> None:
         x, sums = buffers
         total = load(x, (0, 0), ROWS, WIDTH)
-        for k in range(STEPS):
-            total = _dot(total, load(x, (k % ROWS, 0), 1, WIDTH), load(x, (0, k % WIDTH), ROWS, 1))
+        for turn in range(STEPS // UNROLLED):
+            total = _steps(total, x, turn & 1)
         store(sums, (index * ROWS, 0), total)
 
     return task
@@ -40,7 +48,7 @@ def _multiply(x: jax.Array) -> jax.Array:
 
 def runs() -> Iterator[float]:
     """Operations per second. Each step is two multiplies and two adds for each sum."""
-    x = jnp.ones((ROWS, WIDTH), jnp.int32)
+    x = jnp.ones((ROWS + UNROLLED + 1, WIDTH), jnp.int32)
     while True:
         started = time.perf_counter()
         sums = jax.block_until_ready(_multiply(x))
