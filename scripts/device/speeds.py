@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jssm
 from jssm import kernels
@@ -16,7 +17,14 @@ from jssm.benchmark.compare import in_turn, timed
 from jssm.benchmark.workloads import Workload
 from jssm.formats.configs import configs
 from jssm.kernels.segments import Segments
+from jssm.machine import as_bits
 from jssm.model import State
+from jssm.states import abstract_state, bytes_of
+
+
+class Sizes(NamedTuple):
+    prompt: int
+    batch: int
 
 
 class Ceilings(NamedTuple):
@@ -27,28 +35,41 @@ class Ceilings(NamedTuple):
 
     @classmethod
     def measured(cls, side: int) -> "Ceilings":
-        square, buffer = (
-            jnp.full((side, side), 1 / side, jnp.bfloat16),
-            jnp.ones((16 * side, side), jnp.float32),
-        )
+        # Random numbers, since a chip that is limited by its power multiplies constants faster.
+        square = (normal(side, side) / side**0.5).astype(jnp.bfloat16)
+        buffer = jnp.ones((16 * side, side), jnp.float32)
         products = jax.jit(lambda x: jax.lax.fori_loop(0, 8, lambda _, y: y @ x, x))
         reads = jax.jit(lambda x: jax.lax.fori_loop(0, 8, lambda _, top: jnp.maximum(x, top).sum(), 0.0))
         seconds = in_turn({"read": timed(reads, buffer), "multiply": timed(products, square)}, 3)
         return cls(8 * buffer.nbytes / seconds["read"], 16 * side**3 / seconds["multiply"])
 
 
-def filled(shape: str, matrix_type: str, mesh: str | None = None, blocks: slice = slice(None)) -> jssm.Model:
-    """Make a model's weights on the device, so that no file is needed. Only routers' values bear on speed."""
-    model = abstract_model(configs()[shape], matrix_type, mesh, precision="bfloat16")
+def filled(
+    shape: str,
+    matrix_type: str,
+    mesh: str | None = None,
+    precision: str = "bfloat16",
+    blocks: slice = slice(None),
+) -> jssm.Model:
+    """Make a model of random weights on the device, so that no file is needed."""
+    model = abstract_model(configs()[shape], matrix_type, mesh, precision)
     model = dataclasses.replace(model, blocks=model.blocks[blocks])
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, model)
+    random = functools.cache(lambda leaf: jax.device_put(_random_like(leaf), leaf.sharding))
+    return jax.tree.map(lambda leaf: jnp.copy(random(leaf)), model)
 
-    def value(path: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        if "router" in jax.tree_util.keystr(path):
-            return normal(*leaf.shape)
-        return jnp.full(leaf.shape, -1e-3 if jnp.issubdtype(leaf.dtype, jnp.floating) else 1, leaf.dtype)
 
-    return jax.jit(lambda: jax.tree.map_with_path(value, model), out_shardings=shardings)()
+def _random_like(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
+    """Give small weights, which keep every result finite. Those of float32 are negative, as `a` must be."""
+    values = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+    if leaf.dtype == np.uint16:  # the bits of float16 scales
+        values = (values / 1000).astype(np.float16).view(np.uint16)
+    elif leaf.dtype == np.float32:
+        values = -np.abs(values) / 4
+    elif jnp.issubdtype(leaf.dtype, jnp.floating):
+        values = (values / 50).astype(leaf.dtype)
+    else:
+        values = (3 * values).astype(np.int8).astype(leaf.dtype)
+    return np.resize(as_bits(values), leaf.shape).view(leaf.dtype)
 
 
 def normal(*shape: int) -> jax.Array:
@@ -77,17 +98,24 @@ def milliseconds(function: Callable[..., Any], first: object, *others: object, c
 
 
 def whole_model(
-    shape: str, matrix_type: str, mesh: str | None, prompt: int, ceilings: Ceilings
+    shape: str, matrix_type: str, mesh: str | None, precision: str, sizes: Sizes, ceilings: Ceilings
 ) -> Iterator[str]:
-    model = filled(shape, matrix_type, mesh)
-    works = {"prefill": Workload(length=prompt), "decode": Workload(calls=32)}
-    seconds = in_turn({name: ours.runs(jssm.Engine(model), work) for name, work in works.items()}, 3)
-    prefill, decode = (work.tokens / seconds[name] for name, work in works.items())
+    model = filled(shape, matrix_type, mesh, precision)
     devices = model.mesh.shape["model"] if model.mesh else 1
-    arithmetic = prefill * ours.operations_per_token(model, with_head=False) / ceilings.operations / devices
-    memory = decode * ours.bytes_read_per_token(model) / ceilings.bytes_read / devices
-    yield f"prefill {prefill:,.0f} tokens/s, {arithmetic:.0%} of the matrix rate (goal 30%)"
-    yield f"decode {decode:,.0f} tokens/s, {memory:.0%} of the bandwidth (goal 85%)"
+
+    def tokens_per_second(work: Workload) -> float:
+        return work.tokens / in_turn({"": ours.runs(jssm.Engine(model), work)}, 3)[""]
+
+    speed = tokens_per_second(Workload(length=sizes.prompt))
+    share = speed * ours.operations_per_token(model, with_head=False) / ceilings.operations / devices
+    yield f"prefill {speed:,.0f} tokens/s, {share:.0%} of the matrix rate (goal 30%)"
+
+    state = bytes_of(abstract_state(model, None, 1))
+    for sequences in (1, sizes.batch):
+        speed = tokens_per_second(Workload(sequences=sequences, calls=32))
+        moved = ours.bytes_read_per_token(model) + (2 * sequences - 1) * state  # a state is written too
+        share = speed / sequences * moved / ceilings.bytes_read / devices
+        yield f"decode of {sequences} {speed:,.0f} tokens/s, {share:.0%} of the bandwidth (goal 85%)"
 
 
 def scans(prompt: int) -> Iterator[str]:
