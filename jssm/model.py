@@ -11,6 +11,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jssm.kernels.invariant import rounded
 from jssm.kernels.pieces import Pieces
 from jssm.kernels.planes import Planes
 from jssm.kernels.segments import Segments
@@ -44,7 +45,8 @@ class Block:
             if is_long and nodes_of(self, Planes):
                 # Or XLA cuts each block's new state from its activations at the very end, and keeps them all.
                 state, y = lax.optimization_barrier((state, y))
-            h += self.scale * (self.post_norm(y) if self.post_norm else y)
+            y = self.post_norm(y) if self.post_norm else y
+            h += y if self.scale == 1 else rounded(self.scale * y)
             return constrain(self.norm, (state, h))
 
     @jax.jit  # so that like blocks are traced and lowered once

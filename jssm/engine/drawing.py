@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jssm.engine.requests import MOST_TOP_LOGPROBS
 from jssm.kernels import sampling
+from jssm.kernels.invariant import rounded
 from jssm.kernels.pieces import NOBODY
 from jssm.kernels.sampling import NO_TOKEN, Sampling, Stages, noise_for, sample_rows
 from jssm.kernels.softmax import log_probability
@@ -126,8 +127,11 @@ def choose(sampler: Sampler, draws: Draw, logits: Float[Array, "L V"], needs: Ne
     keys = jax.random.wrap_key_data(jnp.stack([draws.seed, draws.history], axis=1), impl="threefry2x32")
     noise = jax.vmap(noise_for)(keys, logits)
     settings = Sampling(draws.repetition_penalty, draws.temperature, draws.top_k, draws.top_p, draws.min_p)
-    adjusted = _when(needs.adjusts, lambda: _adjusted(sampler, draws, settings, logits), lambda: logits)
-    token = sample_rows(settings, noise, adjusted, None, needs.stages)
+    # Each branch draws, or the logits would be copied out of it.
+    sample = functools.partial(sample_rows, settings, noise, seen=None, stages=needs.stages)
+    token = _when(
+        needs.adjusts, lambda: sample(_adjusted(sampler, draws, settings, logits)), lambda: sample(logits)
+    )
 
     def logprob_of(token: Array) -> Array:
         return log_probability(logits, token)[0]
@@ -165,7 +169,7 @@ def _adjusted(sampler: Sampler, draws: Draw, settings: Sampling, logits: Float[A
         guessed = jnp.where(supposes, draws.guess, len(logits))
         counts = sampler.counts[draw.row].at[guessed].add(1, mode="drop")
         made = jnp.floor(counts)
-        penalties = draw.frequency_penalty * made + jnp.where(made > 0, draw.presence_penalty, 0)
+        penalties = rounded(draw.frequency_penalty * made) + jnp.where(made > 0, draw.presence_penalty, 0)
         offsets = jnp.where(
             sampler.ends & (draw.barred_for > 0), -jnp.inf, sampler.bias[draw.row] - penalties
         )

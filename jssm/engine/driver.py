@@ -15,7 +15,7 @@ from jssm.engine.scheduler import Scheduler
 
 T = TypeVar("T")
 
-WINDOW_JOBS, WINDOW_TOKENS = 1024, 1 << 22
+WINDOW_SAMPLES, WINDOW_TOKENS = 1024, 1 << 22
 """How far a call looks ahead in its prompts, for the prefixes that they share."""
 
 
@@ -24,9 +24,32 @@ class Inbox:
 
     def __init__(self) -> None:
         self.open: dict[int, Job] = {}
-        self.tokens = 0  # of the open requests
-        self.unfinished: dict[int, int] = {}  # the samples of each
         self.results: list[tuple[int, Result]] = []
+        self._unfinished: dict[int, int] = {}  # the samples of each open request
+        self._samples = self._tokens = 0  # of all of them
+
+    @property
+    def is_full(self) -> bool:
+        # One request of many samples must not keep the next from starting as it ends.
+        return len(self.open) > 1 and (self._samples >= WINDOW_SAMPLES or self._tokens >= WINDOW_TOKENS)
+
+    def add(self, number: int, job: Job) -> None:
+        self.open[number], self._unfinished[number] = job, job.settings.n
+        self._samples, self._tokens = self._samples + job.settings.n, self._tokens + len(job.tokens)
+
+    def close(self, number: int) -> None:
+        job, _ = self.open.pop(number), self._unfinished.pop(number)
+        self._samples, self._tokens = self._samples - job.settings.n, self._tokens - len(job.tokens)
+
+    def take(self) -> list[tuple[int, Result]]:
+        """Give the results of the open requests, and close those that have no more."""
+        results, self.results = [each for each in self.results if each[0] in self.open], []
+        for number, result in results:
+            if not isinstance(result, Completion) or result.stopped:
+                self._unfinished[number] -= 1
+                if not self._unfinished[number]:
+                    self.close(number)
+        return results
 
 
 class Driver:
@@ -50,7 +73,7 @@ class Driver:
         inbox, indices = Inbox(), itertools.count()
         try:
             while inbox.open or not intake.has_ended:
-                while not intake.has_ended and len(inbox.open) < WINDOW_JOBS and inbox.tokens < WINDOW_TOKENS:
+                while not intake.has_ended and not inbox.is_full:
                     if (item := intake.take(is_idle=not inbox.open)) is NOTHING:
                         break
                     if isinstance(prepared := prepare(item), Job):
@@ -72,15 +95,14 @@ class Driver:
 
     def _submit(self, inbox: Inbox, number: int, job: Job) -> None:
         with self._changed:
-            inbox.open[number], inbox.unfinished[number] = job, job.settings.n
-            inbox.tokens += len(job.tokens)
+            inbox.add(number, job)
             self._orders.append((Ticket(inbox, number), job))
             self._changed.notify_all()
 
     def abort(self, inbox: Inbox, numbers: list[int]) -> None:
         with self._changed:
             for number in filter(inbox.open.__contains__, numbers):
-                _close(inbox, number)
+                inbox.close(number)
                 self._orders.append((Ticket(inbox, number), None))
             if self._is_taken:
                 return
@@ -94,12 +116,12 @@ class Driver:
             self._changed.wait_for(lambda: inbox.open, timeout)
             self._changed.wait_for(lambda: inbox.results or not inbox.open or not self._is_taken)
             if inbox.results or not inbox.open:
-                return _taken_from(inbox)
+                return inbox.take()
             self._is_taken = True
         with self._holding():
             self._scheduler.step()
         with self._changed:
-            return _taken_from(inbox)
+            return inbox.take()
 
     @contextlib.contextmanager
     def _holding(self) -> Iterator[None]:
@@ -123,18 +145,3 @@ class Driver:
                 self._scheduler.abort(ticket)
             else:
                 self._scheduler.add(ticket, job)
-
-
-def _taken_from(inbox: Inbox) -> list[tuple[int, Result]]:
-    results, inbox.results = [each for each in inbox.results if each[0] in inbox.open], []
-    for number, result in results:
-        if not isinstance(result, Completion) or result.stopped:
-            inbox.unfinished[number] -= 1
-            if not inbox.unfinished[number]:
-                _close(inbox, number)
-    return results
-
-
-def _close(inbox: Inbox, number: int) -> None:
-    inbox.tokens -= len(inbox.open.pop(number).tokens)
-    del inbox.unfinished[number]

@@ -30,6 +30,10 @@ SCORED_ON_CPU, SCORED = 64, 256
 """Rows of logits at once. A CPU's allocator reuses a small buffer, and would fault a large one in anew."""
 
 
+FEW_SINGLES = 8
+"""Fewer decoding rows wait no longer than this many would."""
+
+
 class Flight(NamedTuple):
     """A step that has been launched. Its arrays are on the device."""
 
@@ -69,6 +73,7 @@ class Runner:
         self.seating = Seating(budget.replicas, 0, 0)
         self._pool: Any = None
         self._sampler: Any = None
+        self._waited = 0  # the steps in a row that have left out the decoding rows
 
     def make_room(self, seats: list[Seat], rows: int, pages: int, foreseen: int, may_shrink: bool) -> None:
         """Have so many rows and pages in each replica.
@@ -133,6 +138,8 @@ class Runner:
     def launch(self, ready: list[Ready], turns: int) -> Flight:
         """Start a step with as much of what is ready as fits. More `turns` are for `steps.burst`."""
         budget, rows = self._budget, self.seating.rows
+        self._waited = self._waited + 1 if self._singles_wait(ready) else 0
+        ready = [each._replace(singles=[]) for each in ready] if self._waited else ready
         decodes = any(each.singles for each in ready)
         shapes = budget.shapes_in_place(rows) if self.in_place else budget.shapes_in_lanes(rows, decodes)
         shape, ready = best_fit(shapes, ready)
@@ -156,6 +163,16 @@ class Runner:
         else:
             drawn, reported = self._feed_and_draw(packed, pieces)
         return Flight(pieces, packed.outputs, drawn, turns, *self._read(packed, reported))
+
+    def _singles_wait(self, ready: list[Ready]) -> bool:
+        """Say whether to read only prompts, since decoding would stream a pool of mostly idle rows.
+
+        While prompts fill whole steps, one step in so many decodes, as if half of the rows did in each.
+        """
+        singles = max(len(each.singles) for each in ready)
+        has_backlog = any(sum(each.others.values()) >= self._model.chunk_size for each in ready)
+        period = self.seating.rows // (2 * max(singles, FEW_SINGLES))
+        return not self.in_place and has_backlog and singles > 0 and self._waited + 1 < period
 
     def _feed_and_draw(self, packed: Packed, pieces: list[Piece]) -> tuple[Drawn | None, jax.Array | None]:
         generations = [piece.sequence for piece in pieces if isinstance(piece.sequence, Generation)]

@@ -146,11 +146,8 @@ class Scheduler:
         for replica, pages in enumerate(usage(budget, self._running)[1]):
             while pages > budget.most_pages:
                 youngest = next(each for each in reversed(self._running) if each.replica == replica)
-                pages -= (own := budget.pages(youngest.reach))
-                if own > budget.most_pages:
-                    self._fail(youngest, budget.no_room_for(youngest.reach))
-                else:
-                    self._suspend(youngest)
+                pages -= budget.pages(youngest.reach)
+                self._suspend(youngest)
 
     def _admit(self) -> None:
         admitted: dict[Sequence, Claim] = {}
@@ -312,10 +309,13 @@ class Scheduler:
         self._waiting.prefixes.leave(sequence.node, sequence.forks)
 
     def _suspend(self, sequence: Sequence) -> None:
-        """Give up a sequence's state. Its tokens are read again when it has room."""
+        """Give up a sequence's state. Its tokens are read again when it has room, if it ever can."""
         self._stop(sequence)
         sequence.restart(0, [])
-        self._waiting.add(sequence, first=True)
+        if self._budget.pages(sequence.reach) > self._budget.most_pages:
+            self._fail(sequence, self._budget.no_room_for(sequence.reach))
+        else:
+            self._waiting.add(sequence, first=True)
 
     def _finish(self, sequence: Sequence, result: Result | None) -> None:
         if result is not None:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jssm.kernels.grouping import holds, in_groups
+from jssm.kernels.invariant import rounded
 from jssm.kernels.matrix import Matrix
 from jssm.pytree import map_nodes, nodes_of
 
@@ -30,7 +31,7 @@ def mix_experts(
         if first.planes:
             return (weights[:, :, None] * each).sum(axis=1)
         # On a CPU the order is fixed, so that a result does not depend on its batch.
-        terms = (weights[:, i, None] * each[:, i] for i in range(chosen.shape[1]))
+        terms = (rounded(weights[:, i, None] * each[:, i]) for i in range(chosen.shape[1]))
         return sum(terms, jnp.zeros_like(each[:, 0]))
 
     if (shards := first.shards) == 1:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jssm.kernels.dispatch import run
+from jssm.kernels.invariant import sum_in_order
 from jssm.kernels.kernel import Implementation, Kernel, lazy
 from jssm.kernels.shapes import pad_to_multiple, require_shape
 
@@ -27,14 +28,7 @@ def summarize(logits: Float[Array, "*T V"], temperature: ArrayLike = 1.0) -> Sum
 def log_probability(logits: Float[Array, "*T V"], tokens: Int[Array, "*T"]) -> tuple[Array, Summary]:
     summary = summarize(logits)
     chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")[..., 0]
-    return chosen - summary.top - jnp.log(_sum_in_order(summary.totals)), summary
-
-
-def _sum_in_order(x: Array) -> Array:
-    """Sum in one fixed order. XLA's own depends on the leading axes, and so a result would on its batch."""
-    while x.shape[-1] > 1:
-        x = sum(jnp.split(pad_to_multiple(x, -1, 4), 4, axis=-1), jnp.zeros((), x.dtype))
-    return x[..., 0]
+    return chosen - summary.top - jnp.log(sum_in_order(summary.totals)), summary
 
 
 def softmax_summary(weights: None, state: None, inputs: tuple[Array, Array]) -> tuple[None, Summary]:

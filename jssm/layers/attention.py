@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jssm.kernels import Cache, attend
+from jssm.kernels.invariant import rounded
 from jssm.kernels.paged_attention import Inputs, attend_pieces
 from jssm.kernels.pieces import Pieces
 from jssm.kernels.segments import Segments
@@ -40,7 +41,8 @@ class Rotary:
         angles = ticks.view(jnp.int32).astype(x.dtype) * (math.tau / 2**32)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         first, second, rest = jnp.split(x, [self.width // 2, self.width], axis=2)
-        return jnp.concatenate([first * cos - second * sin, first * sin + second * cos, rest], axis=2)
+        turned = rounded(first * cos) - rounded(second * sin), rounded(first * sin) + rounded(second * cos)
+        return jnp.concatenate([*turned, rest], axis=2)
 
 
 @pytree

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jssm.kernels.invariant import sum_in_order
 from jssm.kernels.mixture import mix_experts
 from jssm.kernels.segments import Segments
 from jssm.layers.base import Stateless, Stream
@@ -30,13 +31,21 @@ class Router:
 
     def __call__(self, u: Stream) -> tuple[Int[Array, "T k"], Float[Array, "T k"]]:
         """Choose each token's experts, and give their weights."""
-        probs = (jax.nn.sigmoid if self.sigmoid else jax.nn.softmax)(self.proj @ u)
+        probs = (jax.nn.sigmoid if self.sigmoid else self._softmax)(self.proj @ u)
         scores = probs if self.bias is None else probs + self.bias[None].astype(probs.dtype)
         _, chosen = lax.top_k(self._in_best_groups(scores), self.used)
         weights = jnp.take_along_axis(probs, chosen, axis=1, mode="promise_in_bounds")
         if self.renormalise:
-            weights /= jnp.maximum(weights.sum(axis=1, keepdims=True), LEAST_TOTAL)
+            weights /= jnp.maximum(self._total(weights), LEAST_TOTAL)
         return chosen, self.scale * weights
+
+    def _softmax(self, logits: Float[Array, "T E"]) -> Float[Array, "T E"]:
+        shares = jnp.exp(logits - lax.stop_gradient(logits.max(axis=1, keepdims=True)))
+        return shares / self._total(shares)
+
+    def _total(self, x: Float[Array, "T n"]) -> Float[Array, "T 1"]:
+        """On a CPU the order is fixed, so that a result does not depend on its batch."""
+        return (x.sum(axis=1) if self.proj.weight.planes else sum_in_order(x))[:, None]
 
     def _in_best_groups(self, scores: Float[Array, "T E"]) -> Float[Array, "T E"]:
         """Rule out the experts of all other groups. A group is as good as its best two experts."""
