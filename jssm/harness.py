@@ -1,5 +1,6 @@
 """jssm as a model of lm-evaluation-harness. `python -m jssm.harness` runs the harness with it."""
 
+import itertools
 import logging
 import random
 from collections.abc import Iterable, Iterator
@@ -135,14 +136,11 @@ class HarnessModel(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         """Score each text in windows of `max_length`, each of which starts from the empty state."""
-        totals = []
-        for request in tqdm(requests, "Running loglikelihood_rolling requests", disable=disable_tqdm):
-            tokens = self.tok_encode(request.args[0])
-            windows = utils.get_rolling_token_windows(
-                tokens, self._prefix()[0], self.max_length, context_len=1
-            )
-            scores = self._scores(map(utils.make_disjoint_window, windows))
-            totals.append(sum((score.logprob for score in scores), 0.0))
+        windows = [self._windows(request.args[0]) for request in requests]
+        scores, totals = self._scores(itertools.chain.from_iterable(windows)), []
+        bar = tqdm(requests, "Running loglikelihood_rolling requests", disable=disable_tqdm)
+        for request, own in zip(bar, windows, strict=True):
+            totals.append(sum((score.logprob for score in itertools.islice(scores, len(own))), 0.0))
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, totals[-1])
         return totals
 
@@ -156,6 +154,11 @@ class HarnessModel(TemplateLM):
                     self.cache_hook.add_partial("generate_until", requests[index].args, answers[index])
                     bar.update()
         return answers
+
+    def _windows(self, text: str) -> list[Pair]:
+        tokens, start = self.tok_encode(text), self._prefix()[0]
+        windows = utils.get_rolling_token_windows(tokens, start, self.max_length, context_len=1)
+        return list(map(utils.make_disjoint_window, windows))
 
     def _scores(self, pairs: Iterable[Pair]) -> Iterator[Score]:
         def job(context: list[int], text: list[int]) -> Job:

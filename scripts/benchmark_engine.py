@@ -2,10 +2,12 @@
 
 python scripts/benchmark_engine.py throughput short long programs prefix labels score speculation
 python scripts/benchmark_engine.py throughput --shape granite-4.0-h-350m --type Q4_K_M
-python scripts/benchmark_engine.py memory
+python scripts/benchmark_engine.py long programs --shape granite-4.0-h-350m --layers 8 12
+python scripts/benchmark_engine.py interfaces memory
 """
 
 import dataclasses
+import json
 import os
 import resource
 import subprocess
@@ -25,7 +27,7 @@ from jssm.benchmark import ours, peer
 from jssm.benchmark.compare import compare, in_turn, peer_process, random_file, thread_count, timed
 from jssm.benchmark.workloads import HEADLINE, SWEEP
 from jssm.cache import keep_compiled_programs
-from jssm.formats.configs import configs
+from jssm.formats.configs import Config, configs
 
 
 def token_ids(random: np.random.Generator, count: int) -> list[int]:
@@ -105,6 +107,8 @@ def _seconds_and_peak(path: Path, with_long: bool, with_short: bool) -> np.ndarr
     random, engine = np.random.default_rng(0), jssm.Engine(path)
     prompts = [token_ids(random, count) for count in random.integers(4, 25, 1500)] * with_short
     prompts[500:500] = [token_ids(random, 17_000)] * with_long
+    for count in (1, 4, 16, 64, 256):  # to compile
+        engine.generate([token_ids(random, count)], 1)
     seconds = next(timed(engine.generate, prompts, 4))
     return np.array([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024])
 
@@ -193,36 +197,82 @@ def repeating(model: jssm.Model) -> jssm.Model:
     return dataclasses.replace(model, embedding_scale=1e3, head=None)
 
 
-def memory() -> str:
-    peaks = []
-    for count in (1000, 100_000):
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "in.txt").write_text("".join(f"It was letter {i}, and\n" for i in range(count)))
-            command = "-m", "jssm", "batch", f"{folder}/in.txt", "-o", f"{folder}/out", "-n", "4", "-q"
-            started, process = time.perf_counter(), subprocess.Popen([sys.executable, *command])
-            _, status, usage = os.wait4(process.pid, 0)
-            assert status == 0
-            peaks.append(
-                f"{usage.ru_maxrss // 1024} MB for {count:,} lines ({time.perf_counter() - started:.0f} s)"
-            )
-    return ", ".join(peaks)
+def run_command(name: str, rows: list[dict[str, str]], *options: str) -> tuple[float, int]:
+    """Give the seconds and the peak megabytes of a command on the demo model."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        command = "-m", "jssm", name, f"{folder}/in.jsonl", "-o", f"{folder}/out", "-q", *options
+        started, process = time.perf_counter(), subprocess.Popen([sys.executable, *command])
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0
+        return time.perf_counter() - started, usage.ru_maxrss // 1024
+
+
+def interfaces(rounds: int) -> str:
+    """Four choices after each of 500 prompts, and 16 tokens after each. The demo model is mostly overhead."""
+    from lm_eval.api.instance import Instance
+
+    from jssm.harness import HarnessModel
+
+    prompts = [f"Letter {i} came" + " late, and" * (i % 7) for i in range(500)]
+    pairs = [(prompt, text) for prompt in prompts for text in (" she", " was glad", " to see him", " the")]
+    keys, (contexts, texts) = {"max_gen_toks": 16, "do_sample": False, "until": []}, zip(*pairs, strict=True)
+    engine, harness = jssm.Engine(jssm.DEMO), HarnessModel(str(jssm.DEMO))
+    to_score = [Instance("loglikelihood", {}, pair, 0) for pair in pairs]
+    to_write = [Instance("generate_until", {}, (prompt, keys), 0) for prompt in prompts]
+    score_rows = [{"context": context, "text": text} for context, text in pairs]
+    batch_rows = [{"prompt": prompt} for prompt in prompts]
+    sides = {
+        "Engine.score": timed(engine.score, texts, contexts),
+        "loglikelihood": timed(harness.loglikelihood, to_score, disable_tqdm=True),
+        "jssm score": timed(run_command, "score", score_rows),
+        "Engine.generate": timed(engine.generate, prompts, 16, temperature=0),
+        "generate_until": timed(harness.generate_until, to_write, disable_tqdm=True),
+        "jssm batch": timed(run_command, "batch", batch_rows, "-n", "16", "--temperature", "0"),
+    }
+    return ", ".join(f"{name} {seconds:.2f} s" for name, seconds in in_turn(sides, rounds).items())
+
+
+def memory(rounds: int) -> str:
+    """`jssm batch` on more and more lines, after a run that compiles."""
+    rows, peaks = [{"prompt": f"It was letter {i}, and"} for i in range(100_000)], []
+    for count in (1000, 1000, 10_000, 100_000):
+        seconds, peak = run_command("batch", rows[:count], "-n", "4")
+        peaks.append(f"{peak} MB for {count:,} lines ({seconds:.0f} s)")
+    return ", ".join(peaks[1:])
+
+
+def some_layers(shape: Config, first: int, end: int) -> Config:
+    keys = {key: value[first:end] if isinstance(value, list) else value for key, value in shape.keys.items()}
+    name = f"{shape.name}-layers-{first}-{end}"
+    return dataclasses.replace(shape, name=name, keys=keys | {"block_count": end - first})
 
 
 SUITES = {
     suite.__name__: suite for suite in (throughput, short, long, programs, prefix, labels, score, speculation)
 }
+ON_THE_DEMO = {suite.__name__: suite for suite in (interfaces, memory)}
 
 
 @click.command(help=__doc__)
-@click.argument("suites", type=click.Choice([*SUITES, "memory"]), nargs=-1, required=True)
+@click.argument("suites", type=click.Choice([*SUITES, *ON_THE_DEMO]), nargs=-1, required=True)
 @click.option("--shape", default="mamba2-130m", show_default=True)
+@click.option(
+    "--layers", type=(int, int), help="Keep only the layers from the first number until the second."
+)
 @click.option("--type", "file_type", default="Q8_0", show_default=True)
 @click.option("--rounds", default=3, show_default=True)
-def main(suites: tuple[str, ...], shape: str, file_type: str, rounds: int) -> None:
+def main(
+    suites: tuple[str, ...], shape: str, layers: tuple[int, int] | None, file_type: str, rounds: int
+) -> None:
     keep_compiled_programs()
+    config = some_layers(configs()[shape], *layers) if layers else configs()[shape]
     for suite in suites:
+        is_on_demo = suite in ON_THE_DEMO
         result = (
-            SUITES[suite](random_file(configs()[shape], file_type), rounds) if suite in SUITES else memory()
+            ON_THE_DEMO[suite](rounds)
+            if is_on_demo
+            else SUITES[suite](random_file(config, file_type), rounds)
         )
         print(f"{suite}: {result}", flush=True)
 

@@ -103,6 +103,12 @@ def test_a_slow_iterable_holds_up_no_result(engine):
     assert finished == [0, 1]
 
 
+def test_a_call_looks_ahead_by_samples(engine):
+    taken = []
+    next(engine.run_jobs(taken.append(i) or engine.prepare("It", n=400) for i in range(100)))
+    assert len(taken) == 3
+
+
 def test_a_bad_request_fails_alone(engine):
     def prompts():
         yield from ["It", Request("a", top_p=2), [10**6], Request("a", beams=2), None, "She"]

@@ -65,6 +65,18 @@ def test_rows_and_pages_that_grow_and_shrink_give_the_exact_results(tiny, window
         assert_close(np.array(made.logprobs), exact_logprobs(exact, prompt + made.tokens)[len(prompt) - 1 :])
 
 
+def test_a_few_decoding_rows_do_not_make_every_step_of_prompts_stream_the_pool(tiny, monkeypatch):
+    model, feed, decodes = jssm.load(tiny("mamba")), steps.feed, []
+    monkeypatch.setattr(steps, "feed", lambda *args: decodes.append(args[-1].singles > 0) or feed(*args))
+    engine, prompts = jssm.Engine(model, batch_size=64), RANDOM.integers(1, 301, (64, 128)).tolist()
+    made = engine.generate(prompts, 2, temperature=0, min_new_tokens=2)
+    assert (
+        decodes[4:40] == [True, False, False, False] * 9 or decodes[3:39] == [True, False, False, False] * 9
+    )
+    logits = oracle.Model(tiny("mamba")).logits(prompts[9] + made[9].tokens[:1])
+    assert made[9].tokens == logits[-2:].argmax(axis=1).tolist()
+
+
 def test_a_row_that_ends_sits_out_the_step_that_was_already_launched(tiny, tmp_path):
     engine, settings = jssm.Engine(tiny("mamba")), {"temperature": 9, "keep_state": True}
     (expected,), (longer,) = (engine.generate([[5]], count, **settings) for count in (3, 4))
