@@ -146,20 +146,17 @@ def labels(path: Path, rounds: int) -> str:
 
 
 def prefix(path: Path, rounds: int) -> str:
-    """100 requests that add 5 to 20 tokens to a shared 1,000, and ask for 8."""
+    """100 requests that add 5 to 20 tokens to a shared 1,000, and ask for 8. Four of them also run alone."""
     random, model, results = np.random.default_rng(0), jssm.load(path), {}
     shared = token_ids(random, 1000)
     prompts = [shared + token_ids(random, int(random.integers(5, 21))) for _ in range(100)]
 
-    def side(name: str, **options: Any) -> Iterator[float]:
-        engine = jssm.Engine(model, **options)
-        return timed(lambda: results.update({name: engine.generate(prompts, 8, logprobs=True)}))
+    def generate(count: int, **options: Any) -> None:
+        results[count] = jssm.Engine(model, **options).generate(prompts[:count], 8, logprobs=True)
 
-    alone = side("alone", prefix_memory=0)
-    warmed = (next(alone) if i else 0.0 for i in range(1 + rounds))  # the other side compiles for both
-    seconds = in_turn({"shared": side("shared"), "alone": warmed}, rounds)
-    same = "the same" if results["shared"] == results["alone"] else "DIFFERENT"
-    return f"{seconds['shared']:.1f} s: {seconds['alone'] / seconds['shared']:.1f}x, with {same} outputs"
+    seconds = in_turn({"shared": timed(generate, 100), "alone": timed(generate, 4, prefix_memory=0)}, rounds)
+    same = "the same" if results[100][:4] == results[4] else "DIFFERENT"
+    return f"{seconds['shared']:.1f} s: {25 * seconds['alone'] / seconds['shared']:.1f}x, with {same} outputs"
 
 
 def score(path: Path, rounds: int) -> str:

@@ -42,7 +42,7 @@ class Admission:
 
     def admit(self, running: Collection[Sequence]) -> Iterator[tuple[Sequence, Claim]]:
         """Give the sequences that there is room for, each with its replica set."""
-        budget, replicas = self._budget, range(self._budget.replicas)
+        budget = self._budget
         free = min(budget.batch_size, budget.most_rows * budget.replicas) - len(running)
         if not free or not self:
             return
@@ -52,14 +52,12 @@ class Admission:
         for caller in sorted(self._queues, key=shares.__getitem__):
             for sequence in list(itertools.islice(self._queues[caller], LOOKED_AT)):
                 needed, is_reading = budget.pages(sequence.reach), isinstance(sequence, Reading)
-                fitting = [
-                    i
-                    for i in replicas
-                    if rows[i] < budget.most_rows and pages[i] + needed <= budget.most_pages
-                ]
+                fitting = [i for i in range(budget.replicas) if budget.holds(rows[i] + 1, pages[i] + needed)]
                 if not free or not fitting or (is_reading and readings >= MOST_READINGS * budget.replicas):
                     return  # or smaller ones would keep it waiting for ever
-                keeps_turn = sequence.job.is_chat and (budget.keeps_everything or self._count() <= free)
+                keeps_turn = sequence.job.is_chat and (
+                    self._is_always_kept(sequence) or self._count() <= free
+                )
                 if claim := self.prefixes.claim(sequence.node, sequence.job, keeps_turn):
                     self._remove(sequence)
                     sequence.replica = replica = min(fitting, key=rows.__getitem__)
@@ -72,10 +70,13 @@ class Admission:
 
         A batch job would only fill the memory with them.
         """
-        budget, job = self._budget, generation.job
-        if not budget.prefix_memory or job.start or generation.fed < LEAST_SAVING:
+        job = generation.job
+        if not self._budget.prefix_memory or job.start or generation.fed < LEAST_SAVING:
             return False
-        return budget.keeps_everything or (not self and (job.is_chat or running <= FEW))
+        return self._is_always_kept(generation) or (not self and (job.is_chat or running <= FEW))
+
+    def _is_always_kept(self, sequence: Sequence) -> bool:
+        return self._budget.keeps_everything or (sequence.job.is_chat and sequence.ticket.is_submitted)
 
     def _count(self) -> int:
         return sum(map(len, self._queues.values()))

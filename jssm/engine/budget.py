@@ -66,6 +66,9 @@ class Budget:
             return 0
         return -(-min(tokens, self.window + self._chunk + PAGE if self.window else tokens) // PAGE)
 
+    def holds(self, rows: int, pages: int) -> bool:
+        return rows <= self.most_rows and pages <= self.most_pages
+
     def state_bytes(self, tokens: int) -> int:
         return self._row_bytes + self.pages(tokens) * self._page_bytes
 

@@ -96,14 +96,14 @@ class Driver:
     def _submit(self, inbox: Inbox, number: int, job: Job) -> None:
         with self._changed:
             inbox.add(number, job)
-            self._orders.append((Ticket(inbox, number), job))
+            self._orders.append((Ticket(inbox, number, inbox is self.inbox), job))
             self._changed.notify_all()
 
     def abort(self, inbox: Inbox, numbers: list[int]) -> None:
         with self._changed:
             for number in filter(inbox.open.__contains__, numbers):
                 inbox.close(number)
-                self._orders.append((Ticket(inbox, number), None))
+                self._orders.append((Ticket(inbox, number, inbox is self.inbox), None))
             if self._is_taken:
                 return
             self._is_taken = True
@@ -134,8 +134,8 @@ class Driver:
             with self._changed:
                 self._is_taken = False
                 while self._scheduler.results:
-                    (inbox, number), result = self._scheduler.results.popleft()
-                    inbox.results.append((number, result))
+                    ticket, result = self._scheduler.results.popleft()
+                    ticket.caller.results.append((ticket.number, result))
                 self._changed.notify_all()
 
     def _carry_out_orders(self) -> None:

@@ -23,18 +23,20 @@ CHAT_TAIL = 8
 class Node:
     """The tokens from the root to the end of this node's own."""
 
-    parent: "Node | None"
-    key: Hashable  # among its parent's children: its first token or, below the root, a job's `start`
     tokens: np.ndarray
     length: int
+    parent: "Node | None" = None
+    key: Hashable = None  # among its parent's children: its first token or, below the root, a job's `start`
     children: dict[Hashable, "Node"] = dataclasses.field(default_factory=dict)
     waiting: int = 0  # the waiting sequences that start with it
     ending: int = 0  # those among them that share nothing more
     users: int = 0  # the sequences, waiting or running, that refer to it
     saved: Saved | None = None
-    size: int = (
-        0  # the bytes set aside for `saved`. While that is None, a running sequence is on its way here
-    )
+    size: int = 0  # the bytes set aside for `saved`. While that is None, a sequence is on its way here
+
+    def adopt(self, child: "Node") -> None:
+        child.parent, child.key = self, int(child.tokens[0])
+        self.children[child.key] = child
 
     def path(self) -> list["Node"]:
         """List the nodes from below the root to this one."""
@@ -55,7 +57,7 @@ class Prefixes:
     """A state that a waiting sequence starts with stays. The others make room, the oldest first."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget, self._root = budget, Node(None, None, np.zeros(0, np.int32), 0)
+        self._budget, self._root = budget, Node(np.zeros(0, np.int32), 0)
         self._idle: collections.OrderedDict[Node, None] = collections.OrderedDict()  # kept, but not awaited
         self._used = self._idle_bytes = self._promises = 0
 
@@ -77,11 +79,9 @@ class Prefixes:
         forks = self._forks(path[path.index(known) :], job)
         if forks and self._promises and not self._has_room(self._size(job, forks[0])):
             return None
-        if (
-            keeps_turn
-            and node.length - CHAT_TAIL - max(each.length for each in (known, *forks)) >= LEAST_SAVING
-        ):
-            forks.append(self._node_of(job, job.tokens[: node.length - CHAT_TAIL]))
+        turn_end = node.length - CHAT_TAIL
+        if keeps_turn and turn_end - (forks[-1] if forks else known).length >= LEAST_SAVING:
+            forks.append(self._node_of(job, job.tokens[:turn_end]))
         saved = known.saved
         for fork in forks:  # or making room could prune them
             fork.users += 1
@@ -183,29 +183,20 @@ class Prefixes:
             node.parent, node = None, parent
         if parent and node.length and len(node.children) == 1 and not (node.users or node.size):
             (child,) = node.children.values()
-            child.parent, child.key, child.tokens = (
-                parent,
-                node.key,
-                np.concatenate([node.tokens, child.tokens]),
-            )
-            parent.children[node.key], node.parent = child, None
+            child.tokens, node.parent = np.concatenate([node.tokens, child.tokens]), None
+            parent.adopt(child)
 
     def _node_of(self, job: Job, tokens: np.ndarray) -> Node:
-        node = self._root.children.setdefault(job.start, Node(self._root, job.start, self._root.tokens, 0))
+        node = self._root.children.setdefault(job.start, Node(self._root.tokens, 0, self._root, job.start))
         while len(rest := tokens[node.length :]):
             key = int(rest[0])
             if key not in node.children:
-                node.children[key] = Node(node, key, rest.copy(), len(tokens))
+                node.adopt(Node(rest.copy(), len(tokens)))
             child = node.children[key]
             if (shared := common_length(child.tokens, rest)) < len(child.tokens):
-                upper = Node(
-                    node, key, child.tokens[:shared].copy(), node.length + shared, waiting=child.waiting
-                )
-                child.parent, child.key, child.tokens = (
-                    upper,
-                    int(child.tokens[shared]),
-                    child.tokens[shared:],
-                )
-                upper.children[child.key], node.children[key] = child, upper
+                upper = Node(child.tokens[:shared].copy(), node.length + shared, waiting=child.waiting)
+                child.tokens = child.tokens[shared:]
+                upper.adopt(child)
+                node.adopt(upper)
             node = node.children[key]
         return node

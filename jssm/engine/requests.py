@@ -266,3 +266,4 @@ class Ticket(NamedTuple):
 
     caller: Any
     number: int
+    is_submitted: bool  # it came by itself, as a server's do, and not as one of a call's prompts

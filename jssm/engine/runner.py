@@ -82,14 +82,10 @@ class Runner:
         """
         budget, old = self._budget, self.seating
         if self.in_place:
-            rows, foreseen = (
-                budget.most_rows,
-                max(pages, min(power_of_two(budget.most_pages + 1) // 2, RESERVED_PAGES)),
-            )
-        rows, foreseen = (
-            min(power_of_two(rows), budget.most_rows),
-            min(power_of_two(foreseen), budget.most_pages),
-        )
+            reserved = min(power_of_two(budget.most_pages + 1) // 2, RESERVED_PAGES)
+            rows, foreseen = budget.most_rows, max(pages, reserved)
+        rows = min(power_of_two(rows), budget.most_rows)
+        foreseen = min(power_of_two(foreseen), budget.most_pages)
         is_too_large = may_shrink and (rows < old.rows or 4 * foreseen <= old.pages)
         if rows <= old.rows and pages <= old.pages and not is_too_large:
             return

@@ -129,7 +129,7 @@ def _page_by_page(
     top = jnp.where(is_own, tops[None], NO_SCORE).max(axis=1, keepdims=True)
     fades = jnp.where(is_own, jnp.exp(tops[None] - top), 0)
     total = jnp.where(is_own, fades * totals[None], 0).sum(axis=1)
-    y = einsum("rngh,nghd->rghd", fades, only_finite(ys)) / total[..., None]
+    y = einsum("rngh,nghd->rghd", fades, only_finite(ys), compute_dtype=compute_dtype) / total[..., None]
     return where_tokens(pieces.lengths[: len(q)] > 0, y)
 
 

@@ -77,6 +77,18 @@ def test_a_chat_is_not_read_again_even_if_its_template_rewrites_the_reply(model)
     assert fed == second.prompt_tokens - reply.prompt_tokens + 8
 
 
+def test_a_submitted_chat_is_kept_even_while_others_wait(model):
+    engine = jssm.Engine(model, chat_template=TEMPLATE, batch_size=4)
+    messages = [{"role": "user", "content": OPENING}]
+    first, *_ = [engine.submit(prompt, max_new_tokens=3) for prompt in [messages, *["It"] * 12]]
+    results = {}
+    while engine.unfinished:
+        results.update(engine.step())
+    messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Why?"}]
+    (second,), fed = fed_by(jssm.Engine.generate, engine, messages, 1)
+    assert fed == second.prompt_tokens - results[first].prompt_tokens + 8
+
+
 def test_requests_that_come_one_by_one_learn_their_common_opening(model):
     engine = jssm.Engine(model)
     fed = [fed_by(jssm.Engine.generate, engine, [[*range(5, 55), last]], 2)[1] for last in (1, 2, 3, 4)]

@@ -25,9 +25,8 @@ def length_of(bounds: Ref) -> int:
 @inlined
 def first_of(bounds: Ref, step: int) -> int:
     """Give the first token of a token's document, or `CONTINUED`."""
-    return (
-        load(bounds, min(step + 1, shape(bounds)[0] - 1)) if step >= 0 and shape(bounds)[0] > 1 else CONTINUED
-    )
+    named = shape(bounds)[0] - 1
+    return load(bounds, min(step + 1, named)) if step >= 0 and named > 0 else CONTINUED
 
 
 @inlined
