@@ -1,6 +1,7 @@
 """The packed step as accelerators and meshes get it: a token for every row, and lanes for the prompts."""
 
 import dataclasses
+import itertools
 import re
 
 import jax
@@ -68,13 +69,13 @@ def test_rows_and_pages_that_grow_and_shrink_give_the_exact_results(tiny, window
 def test_a_few_decoding_rows_do_not_make_every_step_of_prompts_stream_the_pool(tiny, monkeypatch):
     model, feed, decodes = jssm.load(tiny("mamba")), steps.feed, []
     monkeypatch.setattr(steps, "feed", lambda *args: decodes.append(args[-1].singles > 0) or feed(*args))
-    engine, prompts = jssm.Engine(model, batch_size=64), RANDOM.integers(1, 301, (64, 128)).tolist()
-    made = engine.generate(prompts, 2, temperature=0, min_new_tokens=2)
+    engine, prompts = jssm.Engine(model, batch_size=64), RANDOM.integers(1, 301, (64, 64)).tolist()
+    parts = engine.run(prompts, max_new_tokens=2, temperature=0)
+    first, second = itertools.islice((part.tokens for index, part in parts if index == 0), 2)
+    assert decodes == [False, False, False, False, True, False]
     assert (
-        decodes[4:40] == [True, False, False, False] * 9 or decodes[3:39] == [True, False, False, False] * 9
+        first + second == oracle.Model(tiny("mamba")).logits(prompts[0] + first)[-2:].argmax(axis=1).tolist()
     )
-    logits = oracle.Model(tiny("mamba")).logits(prompts[9] + made[9].tokens[:1])
-    assert made[9].tokens == logits[-2:].argmax(axis=1).tolist()
 
 
 def test_a_row_that_ends_sits_out_the_step_that_was_already_launched(tiny, tmp_path):
