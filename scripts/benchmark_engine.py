@@ -9,7 +9,7 @@ python scripts/benchmark_engine.py interfaces memory
 import dataclasses
 import json
 import os
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -32,6 +32,12 @@ from jssm.formats.configs import Config, configs
 
 def token_ids(random: np.random.Generator, count: int) -> list[int]:
     return random.integers(1, 30_000, count).tolist()
+
+
+def peak_megabytes(process: int) -> int:
+    """Give 0 once it has ended. `ru_maxrss` would count the peak of its parent too."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process}/status").read_text())
+    return int(found[1]) // 1024 if found else 0
 
 
 def throughput(path: Path, rounds: int) -> str:
@@ -110,7 +116,7 @@ def _seconds_and_peak(path: Path, with_long: bool, with_short: bool) -> np.ndarr
     for count in (1, 4, 16, 64, 256):  # to compile
         engine.generate([token_ids(random, count)], 1)
     seconds = next(timed(engine.generate, prompts, 4))
-    return np.array([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024])
+    return np.array([seconds, peak_megabytes(os.getpid())])
 
 
 def programs(path: Path, rounds: int) -> str:
@@ -198,11 +204,25 @@ def run_command(name: str, rows: list[dict[str, str]], *options: str) -> tuple[f
     """Give the seconds and the peak megabytes of a command on the demo model."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        command = "-m", "jssm", name, f"{folder}/in.jsonl", "-o", f"{folder}/out", "-q", *options
+        command = (
+            "-m",
+            "jssm",
+            name,
+            f"{folder}/in.jsonl",
+            "-o",
+            f"{folder}/out",
+            "-q",
+            "-m",
+            str(jssm.DEMO),
+            *options,
+        )
         started, process = time.perf_counter(), subprocess.Popen([sys.executable, *command])
-        _, status, usage = os.wait4(process.pid, 0)
-        assert status == 0
-        return time.perf_counter() - started, usage.ru_maxrss // 1024
+        peak = 0
+        while process.poll() is None:
+            peak = max(peak, peak_megabytes(process.pid))
+            time.sleep(0.02)
+        assert process.returncode == 0
+        return time.perf_counter() - started, peak
 
 
 def interfaces(rounds: int) -> str:
