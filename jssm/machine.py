@@ -7,7 +7,7 @@ import mmap
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import loky
@@ -19,8 +19,6 @@ from jax.interpreters import mlir
 
 from jssm.forks import require_own_runtime
 
-T = TypeVar("T")
-Number = TypeVar("Number", int, float)
 Device = Any  # `jax.Device` has no stubs
 
 ALIGNMENT = 64  # JAX uses a host array in place if it is aligned to this
@@ -33,7 +31,7 @@ def default_device() -> Device:
     return jax.local_devices(backend=chosen)[0] if isinstance(chosen, str | None) else chosen
 
 
-def to_device(tree: T) -> T:
+def to_device[T](tree: T) -> T:
     """Put weights on the default device, in place if that can be.
 
     Unless it is JAX's first device, they are committed to it. Otherwise each call from outside the
@@ -137,11 +135,11 @@ def _is_remote(x: object) -> bool:
     return isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated)
 
 
-def to_host(tree: T) -> T:
+def to_host[T](tree: T) -> T:
     return jax.tree.map(fetch, tree)
 
 
-def borrow_on_host(tree: T) -> T:
+def borrow_on_host[T](tree: T) -> T:
     """Do as `to_host` does, but keep nothing: JAX holds an array's copy on the host as long as the array."""
     gc.collect(0)  # JAX frees the earlier copies only at a collection
     return jax.tree.map(_borrow, tree)
@@ -168,7 +166,7 @@ def as_bits(array: np.ndarray) -> np.ndarray:
     return array.view(f"u{array.itemsize}")
 
 
-def agreed(value: Number) -> Number:
+def agreed[Number: (int, float)](value: Number) -> Number:
     """Give the first process's number, so that all take the same decisions."""
     if jax.process_count() == 1:
         return value

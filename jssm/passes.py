@@ -1,7 +1,6 @@
 """The traceable bodies of `step`, `prefill` and `forward`, for inputs that have been checked."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +15,6 @@ from jssm.layers.base import Stream
 from jssm.model import Model, State
 from jssm.sharding import with_auto_axes
 from jssm.states import check_state, dtype_of
-
-Carry = TypeVar("Carry")
-Y = TypeVar("Y")
 
 
 @jax.jit
@@ -67,7 +63,7 @@ def hidden(
     return state, h, h[segments.length - 1]
 
 
-def over_chunks(
+def over_chunks[Carry, Y](
     model: Model,
     body: Callable[[Carry, Array, Segments], tuple[Carry, Y]],
     carry: Carry,

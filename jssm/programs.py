@@ -41,7 +41,7 @@ def kept[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
         def of_traced(*traced: jax.Array) -> T:
             each = iter(traced)
-            args, options = tree.unflatten(next(each) if _is_traced(leaf) else leaf for leaf in leaves)
+            args, options = jax.tree.unflatten(tree, [next(each) if _is_traced(x) else x for x in leaves])
             return function(*args, **options)
 
         described = [jax.typeof(leaf) if _is_traced(leaf) else leaf for leaf in leaves]

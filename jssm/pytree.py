@@ -4,12 +4,10 @@ import contextlib
 import dataclasses
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
-
-T = TypeVar("T")
 
 LogicalAxis = str | tuple[str | None, ...] | None
 """The name of an array's axis, such as "heads". Where a field has parts, a tuple has a name for each."""
@@ -29,7 +27,7 @@ def axes(*names: LogicalAxis, **options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, axes))
-def pytree(cls: type[T]) -> type[T]:
+def pytree[T](cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree node, which prints shapes and which `jax.export` takes."""
     if "__repr__" not in vars(cls):
         cls.__repr__ = _summary  # type: ignore[assignment, method-assign]
@@ -67,16 +65,13 @@ def _summary(node: object) -> str:
     return f"{type(node).__name__}({', '.join(described_fields(node))})"
 
 
-def nodes_of(tree: object, kind: type[T]) -> list[T]:
+def nodes_of[T](tree: object, kind: type[T]) -> list[T]:
     """List the outermost nodes of a type within a tree, in the order of its leaves."""
     found = jax.tree.leaves(tree, lambda node: isinstance(node, kind))
     return [node for node in found if isinstance(node, kind)]
 
 
-Tree = TypeVar("Tree")
-
-
-def map_nodes(change: Callable[[T], object], tree: Tree, kind: type[T]) -> Tree:
+def map_nodes[T, Tree](change: Callable[[T], object], tree: Tree, kind: type[T]) -> Tree:
     """Replace each node that `nodes_of` lists."""
     return jax.tree.map(
         lambda node: change(node) if isinstance(node, kind) else node,
@@ -90,7 +85,7 @@ def is_traced(tree: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def partition(tree: T, within: type | None = None) -> tuple[T, T]:
+def partition[T](tree: T, within: type | None = None) -> tuple[T, T]:
     """Give the differentiable leaves of a model or state, and the rest. Each tree has None for the other's.
 
     With `within`, only the leaves inside nodes of that type count: `partition(model, Adapter)`.
@@ -105,6 +100,6 @@ def partition(tree: T, within: type | None = None) -> tuple[T, T]:
     return chosen, jax.tree.map(lambda leaf, marked: None if marked else leaf, tree, marks)
 
 
-def combine(chosen: T, rest: T) -> T:
+def combine[T](chosen: T, rest: T) -> T:
     """Undo `partition`. A model takes its `origin` from `rest`."""
     return jax.tree.map(lambda x, y: y if x is None else x, rest, chosen, is_leaf=lambda x: x is None)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
@@ -16,8 +16,6 @@ from jssm.layers.linear import Linear
 from jssm.layers.recurrent import RecurrentState
 from jssm.pytree import LogicalAxis, map_nodes, nodes_of
 
-T = TypeVar("T")
-P = ParamSpec("P")
 StateNode: Any = RecurrentState | Cache | Pages
 
 MESH_AXES = {
@@ -81,7 +79,7 @@ def _units_of(node: object) -> dict[str, int]:
     return {axis: getattr(node, field.name) for field in fields if (axis := field.metadata.get("counts"))}
 
 
-def _map_with_specs(
+def _map_with_specs[T](
     change: Callable[[jax.Array, NamedSharding], object], tree: T, mesh: Mesh | AbstractMesh, batched: bool
 ) -> T:
     """Replace every array, given its sharding.
@@ -99,7 +97,7 @@ def _map_with_specs(
     )
 
 
-def constrain(weights: object, tree: T, batched: bool = False) -> T:
+def constrain[T](weights: object, tree: T, batched: bool = False) -> T:
     """Lay out states and activations on the mesh that `weights` lie on, if that divides them."""
     mesh = mesh_of(jax.tree.leaves(weights)[:1])
     if devices_along(mesh, MODEL) == 1 and not (batched and devices_along(mesh, DATA) > 1):
@@ -107,14 +105,14 @@ def constrain(weights: object, tree: T, batched: bool = False) -> T:
     return _map_with_specs(jax.lax.with_sharding_constraint, tree, mesh, batched)
 
 
-def abstract_on(mesh: Mesh, shapes: T, batched: bool) -> T:
+def abstract_on[T](mesh: Mesh, shapes: T, batched: bool) -> T:
     """Give the shapes of a state the shardings that it would have on a mesh."""
     return _map_with_specs(
         lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to), shapes, mesh, batched
     )
 
 
-def placed_beside(weights: object, tree: T, batched: bool = False) -> T:
+def placed_beside[T](weights: object, tree: T, batched: bool = False) -> T:
     """Do as `constrain` does, for arrays that are not computed from the weights.
 
     `jit` drops an argument that nothing uses, and with it the devices that it lay on.
@@ -127,7 +125,7 @@ def placed_beside(weights: object, tree: T, batched: bool = False) -> T:
     return constrain(weights, tree, batched)
 
 
-def with_auto_axes(function: Callable[P, T]) -> Callable[P, T]:
+def with_auto_axes[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Let a function that is being traced, whose first argument holds weights, run on an Explicit mesh.
 
     Within it XLA propagates the shardings. A state comes back with Explicit types if it went in with them, as
@@ -151,7 +149,7 @@ def with_auto_axes(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def on_auto_mesh(tree: T) -> T:
+def on_auto_mesh[T](tree: T) -> T:
     """Give the same buffers, with Auto axes in place of Explicit ones.
 
     A tree with none is returned itself.

@@ -20,6 +20,9 @@ if _UNOPTIMIZED:
     os.environ.setdefault("NUMBA_OPT", "1")  # Numba is first imported when a kernel is lowered
 keep_compiled_programs()  # workers, and the commands that tests start, share what any of them compiles
 
+# Some mirrors set a timeout of years, which overflows epoll in the hub's client.
+os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(os.environ.get("HF_HUB_ETAG_TIMEOUT") or 10), 600))
+
 
 @pytest.fixture(params=["tuned", "plain"])
 def form(request):

@@ -3,7 +3,6 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
 
 import jax.numpy as jnp
 from jax.tree_util import Partial
@@ -34,9 +33,6 @@ class _Request:
 
     def applies_to(self, layer: int) -> bool:
         return self.layers is None or layer in self.layers
-
-
-Request = TypeVar("Request", bound=_Request)
 
 
 def _place(site: str, layers: Layers) -> tuple[str, tuple[int, ...] | None]:
@@ -86,7 +82,9 @@ def as_tree(function: Callable[..., Array]) -> Partial:
     return function if isinstance(function, Partial) else Partial(function)
 
 
-def for_layer(requests: Iterable[Request], layer: int, has_scan: bool) -> tuple[Request, ...]:
+def for_layer[Request: _Request](
+    requests: Iterable[Request], layer: int, has_scan: bool
+) -> tuple[Request, ...]:
     """Give the requests that apply, in one form for every layer, so that like blocks compile once."""
     wanted = (
         each for each in requests if each.applies_to(layer) and (has_scan or each.site not in SCAN_SITES)

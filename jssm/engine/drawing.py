@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ from jssm.kernels.pieces import NOBODY
 from jssm.kernels.sampling import NO_TOKEN, Sampling, Stages, noise_for, sample_rows
 from jssm.kernels.softmax import log_probability
 from jssm.pytree import pytree
-
-T = TypeVar("T")
 
 IN_PROMPT = 0.5
 """What a token of the prompt counts for: it has been seen, and has not been made."""
@@ -153,7 +151,7 @@ def draw(
     return choose(sampler, caught_up(sampler, from_words(words)), logits, needs)
 
 
-def _when(condition: Any, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
+def _when[T](condition: Any, then: Callable[[], T], otherwise: Callable[[], T]) -> T:
     if isinstance(condition, bool):
         return then() if condition else otherwise()
     return lax.cond(condition, then, otherwise)

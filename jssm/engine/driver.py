@@ -5,15 +5,13 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from jssm.engine.intake import NOTHING, Intake, ThreadedIntake
 from jssm.engine.requests import Completion, Job, Result, Ticket
 from jssm.engine.scheduler import Scheduler
-
-T = TypeVar("T")
 
 WINDOW_SAMPLES, WINDOW_TOKENS = 1024, 1 << 22
 """How far a call looks ahead in its prompts, for the prefixes that they share."""
@@ -61,7 +59,7 @@ class Driver:
         self._is_taken = False
         self.inbox, self._numbers = Inbox(), itertools.count()  # of the requests that no call of `run` made
 
-    def run(
+    def run[T](
         self, items: Iterable[T], prepare: Callable[[T], Job | Result], may_block: bool
     ) -> Iterator[tuple[int, Any]]:
         """Give each item's results with its index. What is open when the caller leaves is aborted.

@@ -5,9 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Iterable
-from typing import Any, Generic, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 READ_AHEAD = 256
 """Items that a thread holds ready."""
@@ -18,7 +16,7 @@ PATIENCE = 0.05
 NOTHING: Any = object()
 
 
-class Intake(Generic[T]):
+class Intake[T]:
     """Reads in the caller's thread. If the iterable raises, it ends there, and `error` has the exception."""
 
     def __init__(self, items: Iterable[T]) -> None:
@@ -41,7 +39,7 @@ class Intake(Generic[T]):
         return NOTHING
 
 
-class ThreadedIntake(Intake[T]):
+class ThreadedIntake[T](Intake[T]):
     """Reads in a thread of its own, and waits for an item only if the engine has nothing else to do."""
 
     def __init__(self, items: Iterable[T]) -> None:

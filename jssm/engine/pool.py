@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jssm.model import Model, State
 from jssm.pytree import map_nodes, nodes_of
 from jssm.sharding import constrain, placed_beside
 from jssm.states import abstract_state, caches_of
-
-T = TypeVar("T")
 
 ELSEWHERE: Any = Pages(None, None)  # type: ignore[arg-type]
 """Marks the place of an attention cache in a row's state."""
@@ -95,13 +93,13 @@ def rearranged(
 
 
 @jax.jit
-def taken(arrays: T, index: Int[Array, ""]) -> T:
+def taken[T](arrays: T, index: Int[Array, ""]) -> T:
     """Copy one row or one page."""
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), arrays)
 
 
 @functools.partial(jax.jit, donate_argnames="arrays")
-def replaced(arrays: T, index: Int[Array, ""], one: T) -> T:
+def replaced[T](arrays: T, index: Int[Array, ""], one: T) -> T:
     """Write one row or one page, in place."""
     written = jax.tree.map(lambda x, new: lax.dynamic_update_index_in_dim(x, new, index, 0), arrays, one)
     return constrain(arrays, written, batched=True)

@@ -6,7 +6,7 @@ There are E experts and A assignments. No expert's matrix is copied, and every s
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,6 @@ from jaxtyping import Array, Bool, Float, Int
 from jssm.kernels.partitioning import varying_alike
 from jssm.kernels.planes import Planes
 from jssm.pytree import map_nodes
-
-T = TypeVar("T")
-Stack = TypeVar("Stack")
 
 Round = Callable[[Array, Array], Array]
 """From a round's number and the results so far to the results after it."""
@@ -67,7 +64,7 @@ def holds(count: int, experts: Int[Array, "*A"]) -> Bool[Array, "*A"]:
     return (experts >= 0) & (experts < count)
 
 
-def in_groups(tree: T, count: int) -> T:
+def in_groups[T](tree: T, count: int) -> T:
     """Cut the first axis of every array, and the rows of all planes, into a new first axis of `count`."""
 
     def cut(node: Planes | Array) -> Planes | Array:
@@ -81,7 +78,7 @@ def in_groups(tree: T, count: int) -> T:
     return map_nodes(cut, tree, Planes | jax.Array)  # type: ignore[arg-type]
 
 
-def grouped_product(
+def grouped_product[Stack](
     multiply: Callable[[Stack, Array], Array],
     stack: Stack,
     x: Float[Array, "*T #k in"],

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +12,8 @@ from jssm.kernels.invariant import rounded
 from jssm.kernels.matrix import Matrix
 from jssm.pytree import map_nodes, nodes_of
 
-Stacks = TypeVar("Stacks")
 
-
-def mix_experts(
+def mix_experts[Stacks](
     apply: Callable[[Stacks, Int[Array, "T k"]], Float[Array, "T k d"]],
     stacks: Stacks,
     chosen: Int[Array, "T k"],

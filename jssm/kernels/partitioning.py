@@ -7,16 +7,13 @@ XLA cannot divide a foreign call among devices, and would gather every operand f
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, ParamSpec, TypeVar
+from typing import NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jssm.pytree import map_nodes
 
-T = TypeVar("T")
-P = ParamSpec("P")
-AnyMesh = TypeVar("AnyMesh", Mesh, AbstractMesh)
 Flat = Callable[..., list[jax.Array]]
 
 DATA, MODEL = "data", "model"
@@ -46,12 +43,12 @@ def devices_along(mesh: AbstractMesh, axis: str) -> int:
     return mesh.shape[axis] if axis in mesh.auto_axes else 1
 
 
-def as_auto(mesh: AnyMesh) -> AnyMesh:
+def as_auto[AnyMesh: (Mesh, AbstractMesh)](mesh: AnyMesh) -> AnyMesh:
     types = tuple(AxisType.Auto if each == AxisType.Explicit else each for each in mesh.axis_types)
     return mesh.update(axis_types=types)
 
 
-def call_with_auto_axes(
+def call_with_auto_axes[T](
     function: Callable[..., T], mesh: AbstractMesh, *args: object, **options: object
 ) -> T:
     """Call a function with an Explicit mesh made Auto, so that XLA propagates the shardings within it."""
@@ -61,7 +58,7 @@ def call_with_auto_axes(
         return function(*args, **options)
 
 
-def on_any_mesh(function: Callable[P, T]) -> Callable[P, T]:
+def on_any_mesh[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Let an operation take arrays of an Explicit mesh. Its results are then replicated."""
 
     @functools.wraps(function)
@@ -74,7 +71,7 @@ def on_any_mesh(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def varying_alike(tree: T, *others: object) -> T:
+def varying_alike[T](tree: T, *others: object) -> T:
     """Within `shard_map`, mark every leaf as varying over each mesh axis that any leaf varies over."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
@@ -86,7 +83,7 @@ def varying_alike(tree: T, *others: object) -> T:
     return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(sorted(every - varying(x))), to="varying"), tree)
 
 
-def replicated(tree: T) -> T:
+def replicated[T](tree: T) -> T:
     """Keep small weights whole on every device, which XLA would otherwise shard and then exchange."""
     if devices_along(mesh := mesh_of(tree), MODEL) == 1:
         return tree

@@ -4,7 +4,7 @@ T tokens, K pieces, N pages of attention cache.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,6 @@ from jaxtyping import Array, Bool, Int
 from jssm.kernels.segments import Segments
 from jssm.kernels.shapes import where_tokens
 from jssm.pytree import pytree, static
-
-Pool = TypeVar("Pool")
 
 NOBODY = -1
 
@@ -75,7 +73,7 @@ class Pieces:
         return where_tokens(is_real, lanes.at[piece - self.singles, offset].get(mode="clip"))
 
 
-def each_piece(
+def each_piece[Pool](
     advance: Callable[[Any, Any, Segments], tuple[Any, Any]],
     pool: Pool,
     streams: object,

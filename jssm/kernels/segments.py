@@ -1,7 +1,7 @@
 """Which tokens of a call are valid, and where documents start among them."""
 
 import functools
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,6 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 from jssm.kernels.shapes import require_shape, valid_count, where_tokens, zero_padding
-
-T = TypeVar("T")
 
 CONTINUED = -(1 << 30)
 """Stands for the first token of the document that goes on from the state: long before this call."""
@@ -61,7 +59,7 @@ class Segments(NamedTuple):
 # and put back into its own document after it.
 
 
-def quarantine(
+def quarantine[T](
     segments: Segments, streams: T, state_is_bad: ArrayLike = False
 ) -> tuple[T, Bool[Array, " T"]]:
     """Zero what is not finite in arrays of (T, ...), and say which tokens it would have reached."""

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from jssm.kernels import Matrix
+from jssm.kernels.invariant import rounded
 from jssm.kernels.shapes import along_last
 from jssm.pytree import pytree, static
 
@@ -59,7 +60,7 @@ class Linear:
         return self._with_terms(self._scaled(apply(self.weight), expert), apply, multiply)
 
     def _scaled(self, y: Array, expert: ArrayLike = 0) -> Array:
-        return y if self.scale is None else y * self.scale[expert].astype(y.dtype)
+        return y if self.scale is None else rounded(y * self.scale[expert].astype(y.dtype))
 
     def _with_terms(
         self, y: Array, apply: Callable[[Matrix], Array], multiply: Callable[[Matrix, Array], Array]

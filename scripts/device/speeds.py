@@ -60,7 +60,7 @@ def filled(
 
 def _random_like(leaf: jax.ShapeDtypeStruct) -> np.ndarray:
     """Give small weights, which keep every result finite. Those of float32 are negative, as `a` must be."""
-    values = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+    values: np.ndarray = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
     if leaf.dtype == np.uint16:  # the bits of float16 scales
         values = (values / 1000).astype(np.float16).view(np.uint16)
     elif leaf.dtype == np.float32:

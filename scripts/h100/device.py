@@ -7,14 +7,11 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable
-from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-T = TypeVar("T")
 
 # The figures are those of XLA's own device specifications.
 _TARGET = """
@@ -40,7 +37,7 @@ def mesh(model: int = 1) -> Mesh:
     return Mesh(np.array(chips.devices).reshape(1, model), ("data", "model"))
 
 
-def placed(tree: T) -> T:
+def placed[T](tree: T) -> T:
     """Give the shapes of a tree's arrays, on the one chip."""
     sharding = NamedSharding(mesh(), PartitionSpec())
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)

@@ -116,4 +116,4 @@ def test_a_kernel_runs_only_by_name_and_where_it_is_covered(forms, chip, columns
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice(chip, 132, "cuda"))
     with kernels.forms(forms), jax.sharding.use_abstract_mesh(mesh):
         (choice,) = kernels.implementations(lambda matrix, x: matrix @ x, matrix, x, platform="cuda")
-    assert choice.implementation == (chosen if jax.__version_info__ >= gpu.OLDEST_JAX else "reference")
+    assert choice.implementation == chosen

@@ -12,7 +12,11 @@ from jssm.formats.gguf.tensor_types import TENSOR_TYPES
 from jssm.formats.gguf.transcoding import TRANSCODINGS
 from jssm.kernels.layouts import LAYOUTS, PANEL, WIDENED, Layout
 
-FLOATS = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": np.dtype(jnp.bfloat16)}
+FLOATS: dict[str, np.dtype] = {
+    "F32": np.dtype(np.float32),
+    "F16": np.dtype(np.float16),
+    "BF16": np.dtype(jnp.bfloat16),
+}
 
 HELD_AS = {"F8_E4M3": "BF16"}
 """Float types that are read into a wider one, which holds each of their values exactly."""

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,8 +29,6 @@ from jssm.layers.linear import FusedLinear, Linear
 from jssm.machine import default_device, to_device
 from jssm.model import Model
 from jssm.sharding import Axes, map_with_axes, with_auto_axes
-
-T = TypeVar("T")
 
 
 def uses_planes(mesh: Mesh | None) -> bool:
@@ -56,7 +54,7 @@ class Placement:
         with reading_threads() as threads:
             return map_with_axes(functools.partial(self._sharded, threads), model)
 
-    def _replicated(self, tree: T) -> T:
+    def _replicated[T](self, tree: T) -> T:
         if self.abstract:
             return abstract_weights(tree, self._sharding(Axes(), ()))
         return read_weights(tree, NamedSharding(self.mesh, PartitionSpec()) if self.mesh else None)

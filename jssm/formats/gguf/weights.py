@@ -4,7 +4,6 @@ import concurrent.futures
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 import jax
 import numpy as np
@@ -19,8 +18,6 @@ from jssm.kernels.layouts import PANEL
 from jssm.kernels.matrix import data_shape
 from jssm.machine import allocate, thread_count, to_device
 from jssm.pytree import map_nodes
-
-T = TypeVar("T")
 
 SLAB = 1 << 21
 """Weights repacked at once: enough to hide the cost of NumPy's calls, and few enough to stay in cache."""
@@ -41,7 +38,7 @@ def placeholder_of(leaf: Placeholder | Matrix) -> Placeholder:
     return leaf.data if isinstance(leaf, Matrix) else leaf  # type: ignore[return-value]
 
 
-def abstract_weights(placeholders: T, sharding: Sharding | None = None) -> T:
+def abstract_weights[T](placeholders: T, sharding: Sharding | None = None) -> T:
     """Replace every placeholder with the shape and dtype that it will have, with matrices in panels."""
 
     def fill(leaf: Placeholder | Matrix) -> object:
@@ -56,7 +53,7 @@ def abstract_weights(placeholders: T, sharding: Sharding | None = None) -> T:
     return jax.tree.map(fill, placeholders, is_leaf=is_matrix)
 
 
-def read_weights(placeholders: T, sharding: Sharding | None = None) -> T:
+def read_weights[T](placeholders: T, sharding: Sharding | None = None) -> T:
     """Replace every placeholder with its weights. The file is not mapped, or its pages would count twice."""
     array_types, tree = jax.tree.flatten(abstract_weights(placeholders))
     arrays = allocate(array_types)
@@ -71,7 +68,7 @@ def read_weights(placeholders: T, sharding: Sharding | None = None) -> T:
     return jax.tree.unflatten(tree, to_device(arrays))
 
 
-def as_dense(placeholders: T, dtype: str) -> T:
+def as_dense[T](placeholders: T, dtype: str) -> T:
     """Mark every matrix to be read as floats of this dtype."""
     (float_type,) = (name for name, each in packing.FLOATS.items() if each == dtype)
 

@@ -8,12 +8,11 @@ from jssm.kernels.kernel import Operation, lazy
 from jssm.kernels.partitioning import UncoveredError, mesh_of
 from jssm.pytree import nodes_of
 
-OLDEST_JAX = 0, 11, 2
 HOPPER = re.compile(r"NVIDIA G?H\d+")  # H100, H200, H800, H20, GH200
 
 
 def on_hopper(name: str) -> Operation:
-    """Refer to `module:function` here, which is imported only for a chip and a JAX that it covers."""
+    """Refer to `module:function` here, which is imported only for a chip that it covers."""
 
     def operation(*args: object, **options: object) -> object:
         chip = (
@@ -21,7 +20,7 @@ def on_hopper(name: str) -> Operation:
             or jax.sharding.get_abstract_mesh().abstract_device
             or jax.devices()[0]
         )
-        if jax.__version_info__ < OLDEST_JAX or not HOPPER.match(chip.device_kind):
+        if not HOPPER.match(chip.device_kind):
             raise UncoveredError
         if any(jax.typeof(x).manual_axis_type.varying for x in nodes_of(args, jax.Array)):
             raise UncoveredError  # within a shard_map that checks what varies, which Pallas does not track

@@ -6,7 +6,7 @@ A kernel's thread is a warpgroup. It keeps a (64, n) tile in registers, in the t
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jax.typing import DTypeLike
 
 from jssm.kernels.partitioning import UncoveredError
 from jssm.kernels.shapes import THREE_PASSES
-
-T = TypeVar("T")
 
 Ref = Any
 """A reference to global or shared memory, or a view of one."""
@@ -165,7 +163,7 @@ def floats(*shape: int) -> Any:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def as_floats(tree: T) -> T:
+def as_floats[T](tree: T) -> T:
     return jax.tree.map(lambda x: x.astype(jnp.float32), tree)
 
 
