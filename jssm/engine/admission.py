@@ -60,6 +60,8 @@ class Admission:
                 )
                 if claim := self.prefixes.claim(sequence.node, sequence.job, keeps_turn):
                     self._remove(sequence)
+                    if caller in self._queues:  # so that a tie goes to another next time
+                        self._queues[caller] = self._queues.pop(caller)
                     sequence.replica = replica = min(fitting, key=rows.__getitem__)
                     rows[replica], pages[replica] = rows[replica] + 1, pages[replica] + needed
                     free, readings = free - 1, readings + is_reading

@@ -1,5 +1,6 @@
 """What an engine has room for, and the few shapes that its steps take."""
 
+import numbers
 from typing import NamedTuple
 
 from jssm.kernels.paged_attention import PAGE
@@ -33,10 +34,9 @@ class Budget:
     """Rows and pages are counted for each replica, which is a place along the mesh's `data` axis."""
 
     def __init__(self, model: Model, batch_size: int | None, prefix_memory: int | None) -> None:
-        if batch_size is not None and batch_size < 1:
-            raise ValueError(f"batch_size must be at least 1, not {batch_size}")
-        if prefix_memory is not None and prefix_memory < 0:
-            raise ValueError(f"prefix_memory must be 0 or more, not {prefix_memory}")
+        for name, value, least in (("batch_size", batch_size, 1), ("prefix_memory", prefix_memory, 0)):
+            if value is not None and not (isinstance(value, numbers.Real) and float(value) >= least):
+                raise ValueError(f"{name} must be at least {least}, not {value!r:.40}")
         self.replicas = model.mesh.shape.get(DATA, 1) if model.mesh else 1
         with beside(model.norm):
             free, self.platform = free_memory(), default_device().platform

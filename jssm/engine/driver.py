@@ -1,7 +1,6 @@
 """Sharing one scheduler among callers and threads. Whichever thread wants a result takes the next step."""
 
 import collections
-import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -12,6 +11,7 @@ import jax
 from jssm.engine.intake import NOTHING, Intake, ThreadedIntake
 from jssm.engine.requests import Completion, Job, Result, Ticket
 from jssm.engine.scheduler import Scheduler
+from jssm.engine.signals import signals_deferred
 
 WINDOW_SAMPLES, WINDOW_TOKENS = 1024, 1 << 22
 """How far a call looks ahead in its prompts, for the prefixes that they share."""
@@ -56,7 +56,7 @@ class Driver:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._changed = scheduler, threading.Condition()
         self._orders: collections.deque[tuple[Ticket, Job | None]] = collections.deque()
-        self._is_taken = False
+        self._holder: int | None = None  # the thread that is using the scheduler
         self.inbox, self._numbers = Inbox(), itertools.count()  # of the requests that no call of `run` made
 
     def run[T](
@@ -92,49 +92,49 @@ class Driver:
         return number
 
     def _submit(self, inbox: Inbox, number: int, job: Job) -> None:
-        with self._changed:
+        with signals_deferred(), self._changed:
             inbox.add(number, job)
             self._orders.append((Ticket(inbox, number, inbox is self.inbox), job))
             self._changed.notify_all()
 
     def abort(self, inbox: Inbox, numbers: list[int]) -> None:
-        with self._changed:
+        with signals_deferred(), self._changed:
             for number in filter(inbox.open.__contains__, numbers):
                 inbox.close(number)
                 self._orders.append((Ticket(inbox, number, inbox is self.inbox), None))
-            if self._is_taken:
-                return
-            self._is_taken = True
-        with self._holding():  # so that their memory is freed even if no step follows
-            pass
+        self._if_free(lambda: None)  # so that their memory is freed even if no step follows
 
     def step(self, inbox: Inbox, timeout: float | None = 0) -> list[tuple[int, Result]]:
         """Take a step, unless there are results already. With nothing open, wait `timeout` for a request."""
+        if self._holder == threading.get_ident():
+            raise RuntimeError("a function that the engine calls during a step cannot wait for that engine")
         with self._changed:
-            self._changed.wait_for(lambda: inbox.open, timeout)
-            self._changed.wait_for(lambda: inbox.results or not inbox.open or not self._is_taken)
-            if inbox.results or not inbox.open:
-                return inbox.take()
-            self._is_taken = True
-        with self._holding():
-            self._scheduler.step()
-        with self._changed:
+            self._changed.wait_for(lambda: inbox.open, timeout and min(timeout, threading.TIMEOUT_MAX))
+            self._changed.wait_for(lambda: inbox.results or not inbox.open or self._holder is None)
+            is_needed = inbox.open and not inbox.results
+        if is_needed:
+            self._if_free(self._scheduler.step)
+        with signals_deferred(), self._changed:
             return inbox.take()
 
-    @contextlib.contextmanager
-    def _holding(self) -> Iterator[None]:
-        """Use the scheduler, which this thread has just taken, and then hand out its results."""
-        try:
-            self._carry_out_orders()
-            yield
-            self._carry_out_orders()
-        finally:
+    def _if_free(self, work: Callable[[], None]) -> None:
+        """Use the scheduler, unless another thread has it, and then hand out its results."""
+        with signals_deferred():
             with self._changed:
-                self._is_taken = False
-                while self._scheduler.results:
-                    ticket, result = self._scheduler.results.popleft()
-                    ticket.caller.results.append((ticket.number, result))
-                self._changed.notify_all()
+                if self._holder is not None:
+                    return
+                self._holder = threading.get_ident()
+            try:
+                self._carry_out_orders()
+                work()
+                self._carry_out_orders()
+            finally:
+                with self._changed:
+                    self._holder = None
+                    while self._scheduler.results:
+                        ticket, result = self._scheduler.results.popleft()
+                        ticket.caller.results.append((ticket.number, result))
+                    self._changed.notify_all()
 
     def _carry_out_orders(self) -> None:
         while self._orders:

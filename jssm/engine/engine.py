@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jssm.architectures import load
+from jssm.checks import checked_tokens
 from jssm.engine.budget import Budget
 from jssm.engine.driver import Driver
 from jssm.engine.encoding import PromptEncoder, is_chat, several
@@ -43,6 +44,7 @@ from jssm.kernels.partitioning import DATA, MODEL
 from jssm.machine import to_device, to_host
 from jssm.model import Model, past_max_length
 from jssm.sharding import on_auto_mesh
+from jssm.states import check_state
 from jssm.text import Tokenizer
 from jssm.text.decoding import Detokenizer
 
@@ -147,7 +149,8 @@ class Engine:
         """
         if isinstance(prompt, Job) and settings:
             raise TypeError(f"{', '.join(settings)} cannot apply to a job that is already prepared")
-        return self._driver.submit(prompt if isinstance(prompt, Job) else self.prepare(prompt, **settings))
+        job = self._checked(prompt) if isinstance(prompt, Job) else self.prepare(prompt, **settings)
+        return self._driver.submit(job)
 
     def step(self, timeout: float | None = 0) -> list[tuple[int, Result]]:
         """Advance all requests by one step, and give the new results of submitted ones, with their numbers.
@@ -276,13 +279,20 @@ class Engine:
             is_chat=is_chat(prompt),
             allowed_tokens=allowed,
         )
+        return self._checked(job)
+
+    def _checked(self, job: Job) -> Job:
+        """Give a job that this engine can run. Another engine may have prepared it."""
+        checked_tokens(self.model, job.tokens, ndim=1)
+        if job.start:
+            check_state(self.model, job.start.state)
         if job.settings.stop and not self.detokenizer.has_vocabulary:
             raise ValueError("stop needs text, and this model has no vocabulary that jssm reads")
         if unknown := [token for token in job.settings.logit_bias if token >= self.model.vocabulary_size]:
             raise ValueError(
                 f"logit_bias has token {unknown[0]}, outside the vocabulary of {self.model.vocabulary_size}"
             )
-        self._require_room(job.before + len(job.tokens))
+        self._require_room(job.before + len(job.tokens) - (job.kind == "score"))
         return job
 
     def prepare_score(self, text: Prompt, context: Prompt | None = None, /, **settings: object) -> Job:
@@ -309,7 +319,7 @@ class Engine:
         settings, repeats = with_snapshot(self.model, settings), Repeats()
 
         def seeded(prompt: Prompt | Request | Job) -> Job:
-            job = prompt if isinstance(prompt, Job) else self.prepare(prompt, **settings)
+            job = self._checked(prompt) if isinstance(prompt, Job) else self.prepare(prompt, **settings)
             if job.settings.seed is not None:
                 return job
             seed = repeats.next_seed(job.history.tobytes(), job.default_seed)

@@ -27,7 +27,7 @@ class Generation(Sequence):
         self.output = Output(sample, self.job, tokenizer, max_length)
         self.lookup: Lookup | None = None  # while it runs alone, and speculates
         self.ending: Completion | None = None  # its last part, held until the state to keep has every token
-        settings = job.settings
+        self._end_ids, settings = tokenizer.end_ids, job.settings
         self.adjusts = settings.adjusts_logits or job.allowed_tokens is not None
         # A state that is to be kept must not run past a stop string.
         self.takes_turns = bool(settings.keep_state and settings.stop) or job.allowed_tokens is not None
@@ -130,6 +130,9 @@ class Generation(Sequence):
             if (allowed.shape, allowed.dtype) != (bias.shape, bool) or not allowed.any():
                 raise ValueError(f"it must give {vocabulary_size:,} booleans, of which some are true")
             bias[~allowed] = -np.inf
+            may_end = len(self.output.tokens) >= self.job.settings.min_new_tokens
+            if not may_end and allowed.sum() == allowed[list(self._end_ids)].sum():
+                raise ValueError("it allows only an end token, which min_new_tokens forbids here")
         return counts, bias
 
     @functools.cached_property

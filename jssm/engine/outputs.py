@@ -8,7 +8,7 @@ from jssm.kernels.sampling import NO_TOKEN
 from jssm.model import past_max_length
 from jssm.text.decoding import Detokenizer, StreamDecoder
 
-NOT_FINITE = "the model gave logits that are not finite: its weights are probably damaged"
+NOT_FINITE = "the model gave logits that are not finite: its weights, or a given state, are probably damaged"
 
 
 class Token(NamedTuple):

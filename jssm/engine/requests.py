@@ -56,7 +56,7 @@ class Settings:
     @classmethod
     def of(cls, **given: Any) -> "Settings":
         """Take these fields and those of `Sampling`, or raise an error that names the one at fault."""
-        require_known(given, SETTINGS)
+        require_known(given, (*SETTINGS, "state", "allowed_tokens"))
         given |= {name: as_integer(given[name]) for name in INTEGERS if name in given}
         sampling = Sampling(**{name: given.pop(name) for name in SAMPLING if name in given}).checked()
         raw = cls(sampling, **given)

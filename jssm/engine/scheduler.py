@@ -9,6 +9,7 @@ import functools
 import time
 from typing import Any
 
+import jax
 import numpy as np
 
 from jssm.engine import snapshots
@@ -29,6 +30,7 @@ from jssm.kernels.choice import current_forms
 from jssm.kernels.paged_attention import PAGE
 from jssm.machine import beside, to_host
 from jssm.model import Model
+from jssm.pytree import nodes_of
 from jssm.sharding import ambient_mesh_as_auto
 from jssm.text.decoding import Detokenizer
 
@@ -163,7 +165,7 @@ class Scheduler:
         seats = [each.seat for each in self._running]
         self._runner.make_room(seats, max(rows), max(pages), max(foreseen), may_shrink=not self._waiting)
         for sequence, claim in admitted.items():
-            start = sequence.job.start
+            start = None if _has_lost_its_state(sequence) else sequence.job.start
             sequence.seat = self._runner.seat(
                 sequence.replica, claim.saved or (start and self._in_pages(start))
             )
@@ -180,7 +182,9 @@ class Scheduler:
 
     def _begin(self, generation: Generation) -> None:
         """Set up a new row. A given state with no prompt after it brings the logits for its first draw."""
-        if generation.ending:
+        if _has_lost_its_state(generation):
+            self._fail(generation, "its state was deleted or donated before the request started")
+        elif generation.ending:
             self._close(generation)
         elif (not generation.adjusts or self._adjust(generation)) and not generation.length:
             assert generation.job.start
@@ -329,3 +333,8 @@ class Scheduler:
         if not self._unfinished:  # an idle engine holds only its prefixes
             self._runner = self._flight = None
             self._in_pages.cache_clear()
+
+
+def _has_lost_its_state(sequence: Sequence) -> bool:
+    start = sequence.job.start
+    return any(x.is_deleted() for x in nodes_of(start and start.state, jax.Array))

@@ -1,6 +1,7 @@
 """Requests that come and go while the engine runs, and failures that touch only their own."""
 
 import concurrent.futures
+import signal
 import threading
 
 import numpy as np
@@ -9,8 +10,11 @@ import pytest
 import jssm
 from jssm import DEMO, Request
 from jssm.engine import steps
+from jssm.engine.driver import Driver
 from jssm.engine.options import CompletionSettings
+from jssm.engine.outputs import Output
 from jssm.engine.requests import SETTINGS, Completion
+from jssm.engine.scheduler import Scheduler
 from tests.oracle import assert_same
 
 
@@ -161,3 +165,52 @@ def test_allowed_tokens_decide_each_draw_and_fail_only_their_request(engine):
 
 def test_every_setting_is_typed():
     assert set(CompletionSettings.__annotations__) == {*SETTINGS, "state", "allowed_tokens"}
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(Output, "_part"), (Scheduler, "_finish"), (Scheduler, "add"), (Driver, "_carry_out_orders")],
+)
+def test_ctrl_c_waits_for_the_end_of_the_step(engine, monkeypatch, owner, name):
+    expected, method, results, interrupts = engine.generate("It was", 10), getattr(owner, name), [], 0
+    number = engine.submit("It was", max_new_tokens=10)
+    monkeypatch.setattr(owner, name, lambda *args: signal.raise_signal(signal.SIGINT) or method(*args))
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    for _ in range(50):
+        try:
+            results += engine.step()
+        except KeyboardInterrupt:
+            interrupts += 1
+    assert signal.signal(signal.SIGINT, usual) is signal.default_int_handler
+    assert interrupts
+    assert [whole(results, number)] == expected
+
+
+def test_a_request_whose_state_was_donated_fails_alone(engine, model):
+    state = jssm.init_state(model)
+    lost, other = engine.submit("It", state=state), engine.submit("She", max_new_tokens=2)
+    state[0].scan.delete()
+    results = drained(engine)
+    assert "deleted or donated" in whole(results, lost).error
+    assert [whole(results, other)] == engine.generate("She", 2)
+
+
+def test_a_job_for_another_model_is_refused(engine, tiny):
+    with pytest.raises(ValueError, match="vocabulary"):
+        jssm.Engine(tiny("mamba2")).submit(engine.prepare([2000, 5]))
+
+
+def test_allowed_tokens_that_cannot_be_honoured_say_why(engine):
+    ends = np.isin(np.arange(engine.model.vocabulary_size), list(engine.tokenizer.end_ids))
+    with pytest.raises(jssm.ModelError, match="min_new_tokens forbids"):
+        engine.generate("It", min_new_tokens=1, allowed_tokens=lambda *_: ends)
+    with pytest.raises(jssm.ModelError, match="cannot wait for that engine"):
+        engine.generate("It", allowed_tokens=lambda *_: engine.generate("She"))
+
+
+def test_callers_take_turns(model):
+    engine = jssm.Engine(model, batch_size=2)
+    many = engine.run([[5, 6 + i] for i in range(200)], max_new_tokens=2)
+    next(many)
+    engine.generate("She", 2)
+    assert engine.counts["steps"] < 20
