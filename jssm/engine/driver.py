@@ -23,6 +23,7 @@ class Inbox:
     def __init__(self) -> None:
         self.open: dict[int, Job] = {}
         self.results: list[tuple[int, Result]] = []
+        self.ready: list[tuple[int, Result]] = []  # taken, and kept here until no signal can lose them
         self._unfinished: dict[int, int] = {}  # the samples of each open request
         self._samples = self._tokens = 0  # of all of them
 
@@ -86,6 +87,12 @@ class Driver:
         if intake.error:
             raise intake.error
 
+    @property
+    def unfinished(self) -> int:
+        with self._changed:
+            closed = {number for number, _ in self.inbox.ready if number not in self.inbox.open}
+            return len(self.inbox.open) + len(closed)
+
     def submit(self, job: Job) -> int:
         with self._changed:
             self._submit(self.inbox, number := next(self._numbers), job)
@@ -102,6 +109,7 @@ class Driver:
             for number in filter(inbox.open.__contains__, numbers):
                 inbox.close(number)
                 self._orders.append((Ticket(inbox, number, inbox is self.inbox), None))
+            inbox.ready = [each for each in inbox.ready if each[0] not in numbers]
         self._if_free(lambda: None)  # so that their memory is freed even if no step follows
 
     def step(self, inbox: Inbox, timeout: float | None = 0) -> list[tuple[int, Result]]:
@@ -109,13 +117,17 @@ class Driver:
         if self._holder == threading.get_ident():
             raise RuntimeError("a function that the engine calls during a step cannot wait for that engine")
         with self._changed:
-            self._changed.wait_for(lambda: inbox.open, timeout and min(timeout, threading.TIMEOUT_MAX))
+            timeout = timeout and min(timeout, threading.TIMEOUT_MAX)
+            self._changed.wait_for(lambda: inbox.open or inbox.ready, timeout)
             self._changed.wait_for(lambda: inbox.results or not inbox.open or self._holder is None)
             is_needed = inbox.open and not inbox.results
         if is_needed:
             self._if_free(self._scheduler.step)
         with signals_deferred(), self._changed:
-            return inbox.take()
+            inbox.ready += inbox.take()
+        with self._changed:
+            results, inbox.ready = inbox.ready, []
+        return results
 
     def _if_free(self, work: Callable[[], None]) -> None:
         """Use the scheduler, unless another thread has it, and then hand out its results."""

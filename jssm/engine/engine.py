@@ -140,7 +140,7 @@ class Engine:
     @property
     def unfinished(self) -> int:
         """Count the submitted requests whose last result `step` has not yet given."""
-        return len(self._driver.inbox.open)
+        return self._driver.unfinished
 
     def submit(self, prompt: Prompt | Request | Job, /, **settings: Unpack[CompletionSettings]) -> int:
         """Queue a request from any thread, and give its number. A bad one raises here, and harms no other.

@@ -10,7 +10,7 @@ import pytest
 import jssm
 from jssm import DEMO, Request
 from jssm.engine import steps
-from jssm.engine.driver import Driver
+from jssm.engine.driver import Driver, Inbox
 from jssm.engine.options import CompletionSettings
 from jssm.engine.outputs import Output
 from jssm.engine.requests import SETTINGS, Completion
@@ -184,6 +184,19 @@ def test_ctrl_c_waits_for_the_end_of_the_step(engine, monkeypatch, owner, name):
     assert signal.signal(signal.SIGINT, usual) is signal.default_int_handler
     assert interrupts
     assert [whole(results, number)] == expected
+
+
+def test_ctrl_c_while_results_are_taken_leaves_them_for_the_next_step(engine, monkeypatch):
+    number, take = engine.submit("It was", max_new_tokens=1), Inbox.take
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Inbox, "take", lambda own: (own.results and signal.raise_signal(signal.SIGINT)) or take(own)
+        )
+        with pytest.raises(KeyboardInterrupt):
+            drained(engine)
+    signal.signal(signal.SIGINT, usual)
+    assert [whole(drained(engine), number)] == engine.generate("It was", 1)
 
 
 def test_a_request_whose_state_was_donated_fails_alone(engine, model):
