@@ -279,13 +279,18 @@ class Engine:
             is_chat=is_chat(prompt),
             allowed_tokens=allowed,
         )
-        return self._checked(job)
+        self._require_runnable(job)
+        return job
 
     def _checked(self, job: Job) -> Job:
         """Give a job that this engine can run. Another engine may have prepared it."""
         checked_tokens(self.model, job.tokens, ndim=1)
         if job.start:
             check_state(self.model, job.start.state)
+        self._require_runnable(job)
+        return job
+
+    def _require_runnable(self, job: Job) -> None:
         if job.settings.stop and not self.detokenizer.has_vocabulary:
             raise ValueError("stop needs text, and this model has no vocabulary that jssm reads")
         if unknown := [token for token in job.settings.logit_bias if token >= self.model.vocabulary_size]:
@@ -293,7 +298,6 @@ class Engine:
                 f"logit_bias has token {unknown[0]}, outside the vocabulary of {self.model.vocabulary_size}"
             )
         self._require_room(job.before + len(job.tokens) - (job.kind == "score"))
-        return job
 
     def prepare_score(self, text: Prompt, context: Prompt | None = None, /, **settings: object) -> Job:
         """Check and tokenize a text to score, for `submit`."""
