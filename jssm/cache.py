@@ -28,7 +28,12 @@ def digest_of_sources(folder: Path, key: str) -> str:
 
 @functools.cache
 def _sources(folder: Path) -> bytes:
-    return b"".join(xxhash.xxh3_128_digest(path.read_bytes()) for path in sorted(folder.rglob("*.py")))
+    return b"".join(map(digest_of_file, sorted(folder.rglob("*.py"))))
+
+
+@functools.cache
+def digest_of_file(path: Path) -> bytes:
+    return xxhash.xxh3_128_digest(path.read_bytes())
 
 
 class DiskCache:

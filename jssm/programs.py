@@ -9,7 +9,7 @@ import functools
 import pickle
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -18,6 +18,12 @@ from jssm.kernels.choice import current_forms, exported_for_this_host, state_kep
 from jssm.kernels.partitioning import mesh_of
 
 _caches: list[DiskCache] = []
+
+
+class _Entry(NamedTuple):
+    program: bytearray
+    result_tree: Any
+    kernels: list[tuple[int, str]]
 
 
 @contextlib.contextmanager
@@ -37,7 +43,7 @@ def kept[**P, T](function: Callable[P, T]) -> Callable[P, T]:
         leaves, tree = jax.tree.flatten((args, options))
         if not _caches or not mesh_of(leaves).empty:
             return function(*args, **options)
-        from jssm.kernels.cpu.runtime import ffi, native
+        from jssm.kernels.cpu.runtime import native, registry
 
         def of_traced(*traced: jax.Array) -> T:
             each = iter(traced)
@@ -46,16 +52,16 @@ def kept[**P, T](function: Callable[P, T]) -> Callable[P, T]:
 
         described = [jax.typeof(leaf) if _is_traced(leaf) else leaf for leaf in leaves]
         settings = jax.__version__, jax.config.values, current_forms.value, state_kept.value
-        facts = function.__qualname__, tree, described, settings, native.toolchain_digest()
+        facts = function.__qualname__, tree, described, settings, native.name_for("")
         key = digest_of_sources(Path(__file__).parent, repr(facts))
         traced = list(filter(_is_traced, leaves))
-        if not (entry := _caches[-1].get(key)):
-            exported, result_tree = _exported(of_traced, traced, ffi.TARGET)
-            entry = pickle.dumps((exported.serialize(), result_tree, ffi.kernels_in(exported.mlir_module())))
-            _caches[-1].put(key, entry)
-        program, result_tree, kernels = pickle.loads(entry)
-        ffi.register_again(kernels)
-        return result_tree.unflatten(jax.export.deserialize(program).call(*traced))
+        stored = _caches[-1].get(key)
+        entry = pickle.loads(stored) if stored else None
+        if not (entry and registry.load_again(entry.kernels)):
+            exported, result_tree = _exported(of_traced, traced, registry.TARGET)
+            entry = _Entry(exported.serialize(), result_tree, registry.kernels_in(exported.mlir_module()))
+            _caches[-1].put(key, pickle.dumps(entry))
+        return entry.result_tree.unflatten(jax.export.deserialize(entry.program).call(*traced))
 
     return wrapped
 

@@ -35,7 +35,7 @@ def generate(
     if save_state:
         states.check_destination(save_state)  # before the work, not after it
     prompt = options.text_or_input(prompt, encoding)
-    engine = options.engine(loading, speculate=speculate)
+    engine = options.engine(loading, batch_size=1, prefix_memory=0, speculate=speculate)
     settings = options.given(generation | framing)
     parts = engine.stream(frame(prompt), state=load_state, keep_state=bool(save_state), **settings)
     unprinted = prompt if frame(prompt) is prompt else ""  # until after any notice that jssm is compiling

@@ -14,6 +14,7 @@ from jssm.kernels import Cache
 from jssm.kernels.kernel import lazy
 from jssm.kernels.paged_attention import PAGE, Pages
 from jssm.model import Model, State
+from jssm.programs import kept
 from jssm.pytree import map_nodes, nodes_of
 from jssm.sharding import constrain, placed_beside
 from jssm.states import abstract_state, caches_of
@@ -73,12 +74,17 @@ def empty(
     pool = Pool(Row(state, floats(rows, model.embedding.shape[1])), list(map(pages_like, caches_of(one))))
     shapes, tree = jax.tree.flatten((pool, [floats(rows, len(ends))] * 2))
     if untouched:
-        arrays = lazy("cpu.ops.pieces:untouched")([each.shape for each in shapes])
+        arrays = _untouched([each.shape for each in shapes])
     else:
         arrays = [jnp.zeros(each.shape, each.dtype) for each in shapes]
     made = jax.tree.unflatten(tree, arrays), jnp.zeros(rows, jnp.int32)
     (pool, (counts, bias)), tokens = placed_beside(model.norm, made, batched=True)
     return pool, Sampler(tokens, counts, bias, placed_beside(model.norm, ends))
+
+
+@kept
+def _untouched(shapes: list[tuple[int, ...]]) -> list[Array]:
+    return lazy("cpu.ops.pieces:untouched")(shapes)
 
 
 @jax.jit

@@ -149,15 +149,24 @@ class Runner:
                 oldest = position - budget.window if budget.window else 0
                 self.seating.cover(sequence.seat, oldest, position + len(tokens) + turns - 1)
 
+        generations = [piece.sequence for piece in pieces if isinstance(piece.sequence, Generation)]
         has_draft = any(len(piece.draws) > 1 for piece in pieces)
         most_draws = min(max(rows, WIDTH if has_draft or self.in_place else 1), shape.tokens)
         packed = pack(shape, by_replica, [len(each.singles) for each in ready], self.seating, most_draws)
         if self.in_place:
+            only = _needs_of(generations) if budget.batch_size == 1 else None
             self._pool, self._sampler, drawn, turns, reported = steps.burst(
-                self._model, self._pool, self._sampler, packed.step, packed.draws, turns, shapes[-1].tokens
+                self._model,
+                self._pool,
+                self._sampler,
+                packed.step,
+                packed.draws,
+                turns,
+                shapes[-1].tokens,
+                only,
             )
         else:
-            drawn, reported = self._feed_and_draw(packed, pieces)
+            drawn, reported = self._feed_and_draw(packed, pieces, generations)
         return Flight(pieces, packed.outputs, drawn, turns, *self._read(packed, reported))
 
     def _singles_wait(self, ready: list[Ready]) -> bool:
@@ -170,8 +179,9 @@ class Runner:
         period = self.seating.rows // (2 * max(singles, FEW_SINGLES))
         return not self.in_place and has_backlog and singles > 0 and self._waited + 1 < period
 
-    def _feed_and_draw(self, packed: Packed, pieces: list[Piece]) -> tuple[Drawn | None, jax.Array | None]:
-        generations = [piece.sequence for piece in pieces if isinstance(piece.sequence, Generation)]
+    def _feed_and_draw(
+        self, packed: Packed, pieces: list[Piece], generations: list[Generation]
+    ) -> tuple[Drawn | None, jax.Array | None]:
         step = dataclasses.replace(
             packed.step,
             drawn_from=packed.step.drawn_from if generations else None,

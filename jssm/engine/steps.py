@@ -12,7 +12,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jssm.engine.drawing import Draw, Drawn, Needs, Sampler, caught_up, choose, from_words
 from jssm.engine.pool import Pool
-from jssm.kernels.kernel import lazy
 from jssm.kernels.pieces import NOBODY, PageTable, Pieces, each_piece
 from jssm.kernels.sampling import ALL_STAGES
 from jssm.kernels.shapes import pad_to_multiple, where_tokens
@@ -98,15 +97,23 @@ def _feed_replica(
     return Pool.of(state, last), outputs
 
 
-@functools.partial(jax.jit, static_argnames="widest", donate_argnames=("pool", "sampler"))
+@functools.partial(jax.jit, static_argnames=("widest", "only"), donate_argnames=("pool", "sampler"))
 @kept
 def burst(
-    model: Model, pool: Pool, sampler: Sampler, step: Step, words: Array, turns: Array, widest: int
+    model: Model,
+    pool: Pool,
+    sampler: Sampler,
+    step: Step,
+    words: Array,
+    turns: Array,
+    widest: int,
+    only: Needs | None = None,
 ) -> tuple[Pool, Sampler, Drawn, Array, Float[Array, "D widest d"]]:
     """Feed and draw in one program, for a CPU. Give each turn's draws, their count, and what to report.
 
     A step whose pieces are one token and one draw each may take several `turns`, until one of them ends.
     What is reported has one shape whatever the step's, so that it needs only one more program.
+    It branches on what the draws need, unless it is told the `only` needs: that compiles in half the time.
     """
     Carry = tuple[Array, Pool, Sampler, Step, Draw, Drawn, Array]
 
@@ -126,8 +133,9 @@ def burst(
         return turn + 1, pool, sampler, dataclasses.replace(step, pieces=pieces), draws, made, reported
 
     draws = from_words(words)
-    needs = Needs(ALL_STAGES, draws.adjusts.any(), draws.ranks.any())
+    needs = only or Needs(ALL_STAGES, draws.adjusts.any(), draws.ranks.any())
     made = Drawn.none((BURST, len(words)), model.vocabulary_size)
+    made = made._replace(top=None) if needs.ranks is False else made
     reported = jnp.zeros((*step.tokens.shape, pool.rows.last.shape[1]), pool.rows.last.dtype)
     start = jnp.int32(0), pool, sampler, step, draws, made, reported
     turns, pool, sampler, _, _, made, reported = lax.while_loop(goes_on, advance, start)
@@ -190,13 +198,17 @@ def has_kernels_for_pieces(model: Model) -> bool:
     mixers = [part for each in mixers for part in (vars(each).values() if type(each) is Parallel else [each])]
     if type(model) is not Model or any(type(mixer) not in RECURRENT + OTHERS for mixer in mixers):
         return False
-    convolves, scans = lazy("cpu.ops.convolution:covers_pieces"), lazy("cpu.ops.selective_scan:is_in_vectors")
+    from jssm.kernels.cpu import coverage
+    from jssm.kernels.cpu.runtime import registry
+
     return (
-        lazy("cpu.runtime.ffi:is_available")()
-        and all(convolves(conv.kernel_size, conv.sizes) for conv in nodes_of(mixers, Conv1d))
+        registry.is_available()
         and all(
-            scans(ssm.num_heads, ssm.head_dim, ssm.state_size, ssm.num_groups, ssm.a.ndim == 1)
+            coverage.covers_convolution(each.kernel_size, each.sizes) for each in nodes_of(mixers, Conv1d)
+        )
+        and all(
+            coverage.covers_scan(ssm.num_heads, ssm.head_dim, ssm.state_size, ssm.num_groups, ssm.a.ndim == 1)
             for ssm in nodes_of(mixers, SSM)
         )
-        and all(lazy("cpu.ops.attention:covers")(each.head_dim) for each in nodes_of(mixers, Attention))
+        and all(coverage.covers_attention(each.head_dim) for each in nodes_of(mixers, Attention))
     )

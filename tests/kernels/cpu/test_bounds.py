@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jssm.kernels import attention, convolution, matrix, norm, paged_attention, selective_scan, softmax
-from jssm.kernels.cpu.runtime import ffi
+from jssm.kernels.cpu.runtime import handler, registry
 from jssm.kernels.kernel import backward_of
 from jssm.kernels.partitioning import UncoveredError
 from jssm.kernels.pieces import PageTable, Pieces
@@ -60,7 +60,7 @@ def run_tasks(call, results, aliases, at_end, *operands):
         return alive[-1].ctypes.data
 
     def described(arrays):
-        fields = (ffi.BUFFER_DATA, ffi.BUFFER_RANK, ffi.BUFFER_SHAPE)
+        fields = (handler.BUFFER_DATA, handler.BUFFER_RANK, handler.BUFFER_SHAPE)
         each = ((x.ctypes.data, x.ndim, words(dict(enumerate(x.shape)))) for x in arrays)
         return words({i: words(dict(zip(fields, values, strict=True))) for i, values in enumerate(each)})
 
@@ -72,17 +72,16 @@ def run_tasks(call, results, aliases, at_end, *operands):
             copy[...] = operand
         for operand, result in aliases.items():
             outputs[result] = inputs[operand]
-        attributes = words({0: words({ffi.ARRAY_DATA: call.ctypes.data})})
+        attributes = words({0: words({handler.ARRAY_DATA: call.ctypes.data})})
         frame = words(
             {
-                ffi.FRAME_ARGUMENTS: described(inputs),
-                ffi.FRAME_RESULTS: described(outputs),
-                ffi.FRAME_ATTRIBUTES: attributes,
+                handler.FRAME_ARGUMENTS: described(inputs),
+                handler.FRAME_RESULTS: described(outputs),
+                handler.FRAME_ATTRIBUTES: attributes,
             }
         )
-        addresses = dict(ffi._start()[0][ffi.KERNELS :].reshape(-1, 2).tolist())
-        task = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(addresses[call[ffi.CALL_KERNEL]])
-        for index in range(call[ffi.CALL_TASKS]):
+        task = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(registry.address_of(int(call[handler.CALL_KERNEL])))
+        for index in range(call[handler.CALL_TASKS]):
             task(frame, index)
         return [output.copy() for output in outputs]
 

@@ -13,13 +13,15 @@ import jax
 import jax.numpy as jnp
 
 from jssm.kernels.attention import NO_SCORE, Inputs, Result, State
+from jssm.kernels.cpu.coverage import ATTENTION_ROWS, covers_attention
 from jssm.kernels.cpu.ops.documents import as_bounds, first_of, length_of
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
 from jssm.kernels.cpu.runtime.memory import address, floats_at, peek, poke
+from jssm.kernels.cpu.simd.compiler import inlined
 from jssm.kernels.cpu.simd.elementary import exp
-from jssm.kernels.cpu.simd.host import ACCUMULATORS, LANES
+from jssm.kernels.cpu.simd.host import LANES
 from jssm.kernels.cpu.simd.macros import Ref, Tile, macro
-from jssm.kernels.cpu.simd.small import clear, inlined
+from jssm.kernels.cpu.simd.small import clear
 from jssm.kernels.cpu.simd.vectors import (
     ending_in,
     fma,
@@ -38,11 +40,7 @@ from jssm.kernels.partitioning import UncoveredError
 from jssm.kernels.shapes import in_chunks, zero_padding
 
 KEYS = 64  # in a block
-ROWS = ACCUMULATORS // 2
-
-
-def covers(width: int) -> bool:
-    return width % ROWS == 0
+ROWS = ATTENTION_ROWS
 
 
 def sliding_attention(
@@ -51,7 +49,7 @@ def sliding_attention(
     """Multiply in float32 whatever `compute_dtype` allows, since rounding would save nothing here."""
     (keys, values), (q, k, v, position, segments) = state, inputs
     (groups, slots, width), (steps, heads, _) = keys.shape, q.shape
-    if not covers(width) or q.size == 0:
+    if not covers_attention(width) or q.size == 0:
         raise UncoveredError
     lanes = LANES if steps * heads // groups <= LANES else 2 * LANES
     queries, query_steps = in_tiles(q, groups, lanes)

@@ -1,11 +1,10 @@
 """The causal convolution."""
 
-from collections.abc import Sequence
-
 import jax
 import jax.numpy as jnp
 
 from jssm.kernels.convolution import Arrays, Inputs, Weights, by_stream
+from jssm.kernels.cpu.coverage import MAX_TAPS, covers_convolution
 from jssm.kernels.cpu.ops.documents import as_bounds, first_of, length_of
 from jssm.kernels.cpu.ops.pieces import Kind, as_table, for_each_piece
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
@@ -18,7 +17,6 @@ from jssm.kernels.partitioning import UncoveredError
 from jssm.kernels.pieces import Pieces
 from jssm.kernels.shapes import pad_to_multiple
 
-MAX_TAPS = 16
 TOKENS, CHANNELS = 32, 512  # for each task
 
 
@@ -45,16 +43,12 @@ def convolve(
     return trimmed[:count], trimmed[count:]
 
 
-def covers_pieces(width: int, sizes: Sequence[int]) -> bool:
-    return 1 < width <= MAX_TAPS and not any(size % LANES for size in sizes)
-
-
 def convolve_pieces(
     weights: Weights, pools: Arrays, inputs: tuple[Arrays, Pieces], *, silu: bool, in_place: bool
 ) -> tuple[Arrays, Arrays]:
     (taps, bias), (streams, pieces), count = weights, inputs, len(pools)
     width, sizes, steps = taps.shape[1], [xs.shape[1] for xs in streams], len(streams[0])
-    if not covers_pieces(width, sizes):
+    if not covers_convolution(width, sizes):
         raise UncoveredError
     tasks, bias = sum(-(-size // CHANNELS) for size in sizes), jnp.zeros(len(taps)) if bias is None else bias
     aliases = {i: 3 + i for i in range(count)}

@@ -6,8 +6,8 @@ Tokens past the end of `firsts` belong to the last document that it names.
 import jax
 import jax.numpy as jnp
 
+from jssm.kernels.cpu.simd.compiler import inlined
 from jssm.kernels.cpu.simd.macros import Ref
-from jssm.kernels.cpu.simd.small import inlined
 from jssm.kernels.cpu.simd.vectors import load, shape
 from jssm.kernels.segments import CONTINUED, Segments
 

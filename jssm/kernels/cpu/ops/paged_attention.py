@@ -2,7 +2,8 @@
 
 import jax.numpy as jnp
 
-from jssm.kernels.cpu.ops.attention import KEYS, ROWS, absorber, begin, covers, finisher, from_tiles, in_tiles
+from jssm.kernels.cpu.coverage import covers_attention
+from jssm.kernels.cpu.ops.attention import KEYS, ROWS, absorber, begin, finisher, from_tiles, in_tiles
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
 from jssm.kernels.cpu.runtime.memory import address, poke
 from jssm.kernels.cpu.simd.host import LANES
@@ -22,7 +23,7 @@ def paged_attention(
     weights: None, pages: Pages, inputs: Inputs, *, window: int, compute_dtype: str | None, in_place: bool
 ) -> Result:
     (q, k, v, pieces), (_, groups, _, width) = inputs, pages.keys.shape
-    if not covers(width):
+    if not covers_attention(width):
         raise UncoveredError
     oldest, following, lanes = pieces.pages.oldest, pieces.pages.following, LANES * (1 + (len(q) > FEW))
     fields = pieces.firsts, pieces.lengths, pieces.positions, oldest, pieces.pages.ordinals[oldest]

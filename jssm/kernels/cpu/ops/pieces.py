@@ -6,10 +6,10 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-import numba
 
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
 from jssm.kernels.cpu.runtime.memory import address, ask_for_huge_pages
+from jssm.kernels.cpu.simd.compiler import inlined
 from jssm.kernels.cpu.simd.macros import Ref, Tile, macro
 from jssm.kernels.cpu.simd.vectors import load, part, shape
 from jssm.kernels.pieces import Pieces
@@ -39,7 +39,7 @@ def for_each_piece(of_one: Task, kinds: Sequence[Kind], tokens: int = 1 << 30) -
 
     It is launched that many times for each piece that the table has room for.
     """
-    inner, table_index = numba.njit(inline="always")(of_one), kinds.index("table")
+    inner, table_index = inlined(of_one), kinds.index("table")
 
     @macro
     def table_in(buffers: tuple[Ref, ...]) -> Ref:

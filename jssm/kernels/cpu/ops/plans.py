@@ -4,9 +4,9 @@ import dataclasses
 from typing import Any, Literal
 
 from jssm.kernels.cpu.simd import host
+from jssm.kernels.cpu.simd.compiler import inlined
 from jssm.kernels.cpu.simd.host import LANES
 from jssm.kernels.cpu.simd.macros import I64, Ref, Tile, macro
-from jssm.kernels.cpu.simd.small import inlined
 from jssm.kernels.cpu.simd.vectors import load, magnitude, maximum, shape, store, sum_lanes
 from jssm.kernels.layouts import LAYOUTS, PANEL, Layout
 

@@ -18,6 +18,8 @@ SHORTLIST = 64
 def sampling(
     weights: None, state: None, inputs: Inputs, *, in_place: bool, stages: Stages
 ) -> tuple[None, jax.Array]:
+    if not stages.restrict:
+        return reference.sampling(weights, state, inputs, stages=stages)
     if inputs.logits.ndim == 1:  # one row needs no branch but its own
         return state, reference.draw(inputs, _restrict(inputs))
     rows = reference.as_rows(inputs)

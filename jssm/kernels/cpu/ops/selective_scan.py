@@ -10,15 +10,17 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from jssm.kernels.cpu.coverage import covers_scan
 from jssm.kernels.cpu.ops.chunked_scan import MAX_SIZE, chunked_scan
 from jssm.kernels.cpu.ops.documents import as_bounds, chunk_length, length_of, starts_document
 from jssm.kernels.cpu.ops.pieces import Kind, as_table, for_each_piece
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
 from jssm.kernels.cpu.runtime.memory import address
+from jssm.kernels.cpu.simd.compiler import inlined
 from jssm.kernels.cpu.simd.elementary import exp, silu, softplus
 from jssm.kernels.cpu.simd.host import LANES, PREFETCH
 from jssm.kernels.cpu.simd.macros import Ref, Tile, macro
-from jssm.kernels.cpu.simd.small import clear, inlined
+from jssm.kernels.cpu.simd.small import clear
 from jssm.kernels.cpu.simd.vectors import (
     Index,
     as_rows,
@@ -43,18 +45,13 @@ SUMS = CHANNELS * LANES  # a vector for each
 TOKENS = 4  # that an element of the state meets while it is in a register, with one decay for each head
 
 
-def is_in_vectors(heads: int, width: int, size: int, groups: int, per_head: bool) -> bool:
-    """Say whether the kernel takes a state as it lies."""
-    return not (size % LANES or (width % LANES if per_head else width > 1 or heads // groups % LANES))
-
-
 def selective_scan(weights: Weights, state: State, inputs: Inputs, *, in_place: bool) -> Result:
     (a, dt_bias, skip), (x, dt, b, c, gate, decay, segments) = jax.tree.leaves(weights), inputs
     (heads, width, size), (steps, groups, _) = state.shape, b.shape
     if state.size == 0 or steps == 0:
         raise UncoveredError
     per_head = a.ndim == 1
-    if not is_in_vectors(heads, width, size, groups, per_head):
+    if not covers_scan(heads, width, size, groups, per_head):
         return _scan_padded(weights, state, inputs)
 
     # The state goes in as it is: a reshape on either side of the call would make XLA copy it in a loop.
@@ -85,7 +82,7 @@ def selective_scan(weights: Weights, state: State, inputs: Inputs, *, in_place: 
 def scan_pieces(weights: Weights, pool: jax.Array, inputs: tuple[Gated, Pieces], *, in_place: bool) -> Result:
     ((x, dt, b, c, gate), pieces), (rows, heads, width, size) = inputs, pool.shape
     steps, per_head, tasks = len(x), weights.a.ndim == 1, -(-heads * width // CHANNELS)
-    if not is_in_vectors(heads, width, size, b.shape[1], per_head):
+    if not covers_scan(heads, width, size, b.shape[1], per_head):
         raise UncoveredError
     x, gate, table = x.reshape(steps, -1), gate.reshape(steps, -1), as_table(pieces, steps, tasks)
     how = Launch(tasks * len(pieces.rows), 3 * steps * pool.size // rows, [pool, x], {0: 0}, streams=1 / rows)

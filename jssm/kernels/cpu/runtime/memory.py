@@ -93,3 +93,8 @@ def relax(spins: Tile) -> None:
     builder().asm(ir.FunctionType(ir.VoidType(), []), "isb" if host.ARM else "pause", "", [], True)
     with builder().if_then((spins % 64 >= 63).rows[0]):
         call("sched_yield", I32)
+
+
+@macro
+def sleep(microseconds: int) -> None:
+    call("usleep", I32, I32(microseconds))

@@ -1,74 +1,77 @@
-"""Compiling a Python function to machine code, kept in the user's cache folder."""
+"""Machine code: compiled from a Python function, kept in the user's cache folder, and loaded.
+
+Code that is in the cache is loaded without importing Numba, which would take longer than all the rest.
+"""
 
 import functools
-import hashlib
-import inspect
-import pickle
+import importlib.metadata
+import os
 import sys
-import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
-import llvmlite.binding
-import numba
-from numba.core import serialize, sigutils
-from numba.core.base import BaseContext
-from numba.core.ccallback import CFunc
-from numba.core.compiler import CompileResult
+import llvmlite.binding as llvm
 
 from jssm.cache import DiskCache, cache_folder, digest_of_sources
 from jssm.kernels.cpu.simd import host
 
-llvmlite.binding.initialize_native_asmparser()
+OPTIMIZATION = 3 if os.environ.get("NUMBA_OPT") not in ("0", "1", "2") else int(os.environ["NUMBA_OPT"])
 
 _disk_cache = functools.cache(DiskCache)
 
 
-def compile_native(
-    function: Callable[..., object], signature: str, key: str = "", names: Mapping[str, object] | None = None
-) -> CFunc:
-    """Compile a C function from `function`, with `names` as further globals, which `key` must identify."""
-    digest = hashlib.sha256((key + toolchain_digest()).encode())
-    bound = types.FunctionType(function.__code__, function.__globals__ | dict(names or {}))
-    bound.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:20]}"
-    options = {"error_model": "numpy", "_nrt": False}
-    compiled = CFunc(bound, sigutils.normalize_signature(signature), locals={}, options=options)
-    compiled._cache = _Entry(bound.__qualname__)
-    compiled.compile()
-    return compiled
+def name_for(description: str) -> str:
+    """Name some code. The name covers the compilers, their target, and all that a kernel may call."""
+    return "jssm_" + digest_of_sources(Path(__file__).parents[2], _toolchain() + description)
 
 
-def source_digest(function: Callable[..., object]) -> str:
-    """Give a digest of the file that defines `function`, which may lie outside this package."""
-    return _file_digest(Path(inspect.getfile(function))).hex()
+def load(name: str) -> int | None:
+    """Give the address of a function that is in the cache."""
+    code = _disk_cache(cache_folder("kernels")).get(name)
+    return _link(name, code) if code else None
 
 
-class _Entry:
-    """Stands in for Numba's cache, which runs damaged code, and reads only a folder that it can write."""
+def build(name: str, function: Callable[..., int]) -> int:
+    """Compile a function of 64-bit integers, keep it in the cache, and give its address."""
+    from jssm.kernels.cpu.simd.compiler import as_module
 
-    def __init__(self, key: str) -> None:
-        self._cache, self._key = _disk_cache(cache_folder("kernels")), key
+    module, machine = as_module(function, name), _target_machine()
+    module.data_layout = str(machine.target_data)
+    # The kernels are written in vectors already.
+    options = llvm.create_pipeline_tuning_options(speed_level=OPTIMIZATION)
+    options.loop_vectorization = options.slp_vectorization = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    code = machine.emit_object(module)
+    _disk_cache(cache_folder("kernels")).put(name, code)
+    return _link(name, code)
 
-    def load_overload(self, signature: object, context: BaseContext) -> CompileResult | None:
-        context.refresh()
-        stored = self._cache.get(self._key)
-        return CompileResult._rebuild(context, *pickle.loads(stored)) if stored else None
 
-    def save_overload(self, signature: object, result: CompileResult) -> None:
-        if not result.library.has_dynamic_globals:  # addresses of this process
-            self._cache.put(self._key, serialize.dumps(result._reduce()))
-
-
-@functools.cache
-def toolchain_digest() -> str:
-    """Covers the compilers, their target, and the code that any kernel may call."""
-    config = numba.config
-    compilers = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
-    processor = config.CPU_NAME or llvmlite.binding.get_host_cpu_name(), sorted(host.FEATURES)
-    target = llvmlite.binding.get_process_triple(), processor, int(config.OPT), config.BOUNDSCHECK
-    return digest_of_sources(Path(__file__).parents[2], repr((compilers, target)))
+def _link(name: str, code: bytes) -> int:
+    linker = _linker()
+    if not linker.get_function_address(name):
+        linker.add_object_file(llvm.ObjectFileRef.from_data(code))
+        linker.finalize_object()
+    return linker.get_function_address(name)
 
 
 @functools.cache
-def _file_digest(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).digest()
+def _linker() -> llvm.ExecutionEngine:
+    linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
+    return linker
+
+
+def _target_machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(
+        host.NAME, host.LLVM_FEATURES, OPTIMIZATION, reloc="default" if host.ARM else "static", jit=True
+    )
+
+
+@functools.cache
+def _toolchain() -> str:
+    compilers = sys.implementation.cache_tag, *map(importlib.metadata.version, ("numba", "llvmlite"))
+    return repr((compilers, llvm.get_process_triple(), host.NAME, sorted(host.FEATURES), OPTIMIZATION))

@@ -8,25 +8,32 @@ Memory would idle between jobs. So the board remembers which stream of weights o
 a lingering helper fetches the start of its share of the next.
 """
 
-from numba.extending import register_jitable
-
+from jssm.kernels.cpu.runtime.board import (
+    AWAKE,
+    EPOCH,
+    FRAME,
+    INSIDE,
+    LAST,
+    LINE,
+    MAX_THREADS,
+    NEXT,
+    NEXT_BYTES,
+    OWNED,
+    SEATS,
+    SHARES,
+    STREAMS,
+    SUCCESSORS,
+    TAKEN,
+    TASK,
+)
 from jssm.kernels.cpu.runtime.memory import atomic, atomic_peek, fetch, invoke, peek, poke, relax
+from jssm.kernels.cpu.simd.compiler import inlined
 
-MAX_THREADS = 256
 LINGER = 4000  # spins: longer than the gaps in a decode step, yet short, since XLA may want the thread back
 AHEAD, BURST = 1 << 19, 1024  # bytes that a helper fetches early, and between looks at the board
 
-# The board's words. Those that different threads write lie two cache lines apart.
-LINE = 16
-EPOCH, TASK, FRAME, SEATS, LAST, NEXT, NEXT_BYTES = range(7)  # the epoch is odd while a job is open
-OWNED, INSIDE, AWAKE, SHARES = (LINE * i for i in range(1, 5))
-TAKEN = SHARES + LINE * MAX_THREADS  # a share is its next task and its end
-SUCCESSORS = TAKEN + MAX_THREADS  # a word says whether a helper has each seat
-STREAMS = 16381  # a prime: successors are filed by address
-BOARD_WORDS = SUCCESSORS + 2 * STREAMS  # a successor is its address and its size
 
-
-@register_jitable
+@inlined
 def _work(board: int, seat: int) -> None:
     """Do one's own share in order, which keeps the prefetchers ahead, then what others have left."""
     task, frame, seats = peek(board, TASK), peek(board, FRAME), peek(board, SEATS)
@@ -39,7 +46,7 @@ def _work(board: int, seat: int) -> None:
                 invoke(task, frame, index)
 
 
-@register_jitable
+@inlined
 def _join(board: int, done: int, seat: int) -> int:
     """Help with the open job, unless its epoch is `done`. Gives the last epoch helped with."""
     epoch = atomic_peek(board, EPOCH)
@@ -52,7 +59,7 @@ def _join(board: int, done: int, seat: int) -> int:
     return epoch
 
 
-@register_jitable
+@inlined
 def _take_seat(board: int) -> int:
     """Take the first free seat after the caller's. A helper keeps it, so it reads what it has fetched."""
     seat = 1
@@ -82,7 +89,7 @@ def linger(board: int) -> int:
     return atomic("add", board, AWAKE, -1)
 
 
-@register_jitable
+@inlined
 def _foresee(board: int, stream: int, size: int) -> None:
     before, after = SUCCESSORS + 2 * peek(board, LAST), SUCCESSORS + 2 * (stream % STREAMS)
     poke(board, before, stream)
@@ -92,7 +99,7 @@ def _foresee(board: int, stream: int, size: int) -> None:
     poke(board, NEXT_BYTES, peek(board, after + 1))
 
 
-@register_jitable
+@inlined
 def run(board: int, task: int, frame: int, tasks: int, seats: int, stream: int, size: int) -> None:
     """Call task(frame, i) for each i below `tasks`. In order, they read the `size` bytes at `stream`."""
     done = spins = 0

@@ -1,22 +1,23 @@
-"""What the processor that Numba compiles for can do."""
+"""What the processor can do. Numba's variables `NUMBA_CPU_NAME` and `NUMBA_CPU_FEATURES` choose another."""
 
 import os
 import platform
 
-from numba import config
-from numba.core.codegen import get_host_cpu_features
+import llvmlite.binding as llvm
 from numpy._core._multiarray_umath import __cpu_features__
 
-
-def _features() -> frozenset[str]:
-    """Give LLVM's names for them. Its detection leaves out Arm's dot product, and NumPy's has it."""
-    flags = config.CPU_FEATURES
-    if flags is None:
-        flags = get_host_cpu_features() + ",+dotprod" * __cpu_features__.get("ASIMDDP", False)
-    return frozenset(flag[1:] for flag in flags.split(",") if flag.startswith("+"))
+NAME = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
 
 
-FEATURES = _features()
+def _features() -> str:
+    """LLVM's detection leaves out Arm's dot product, and NumPy's has it."""
+    if "NUMBA_CPU_FEATURES" in os.environ or NAME == "generic":
+        return os.environ.get("NUMBA_CPU_FEATURES", "")
+    return llvm.get_host_cpu_features().flatten() + ",+dotprod" * __cpu_features__.get("ASIMDDP", False)
+
+
+LLVM_FEATURES = _features()
+FEATURES = frozenset(flag[1:] for flag in LLVM_FEATURES.split(",") if flag.startswith("+"))
 
 ARM = platform.machine().lower() in ("aarch64", "arm64")
 SUPPORTED = os.name == "posix" and (ARM or platform.machine().lower() in ("x86_64", "amd64"))

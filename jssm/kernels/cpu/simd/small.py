@@ -3,16 +3,12 @@
 import functools
 from collections.abc import Callable
 
-import numba
-
+from jssm.kernels.cpu.simd.compiler import inlined
 from jssm.kernels.cpu.simd.host import ACCUMULATORS, LANES
 from jssm.kernels.cpu.simd.macros import Ref
 from jssm.kernels.cpu.simd.vectors import fma, full, load, load_column, shape, store, transpose
 
 ROWS = min(ACCUMULATORS // 2, LANES)
-
-inlined = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
-"""So that the sizes of the caller's matrices become constants."""
 
 
 @inlined

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jssm.kernels.convolution import Arrays, Inputs, Weights, by_stream
-from jssm.kernels.cpu.ops.convolution import MAX_TAPS, since, window
+from jssm.kernels.cpu.coverage import MAX_TAPS
+from jssm.kernels.cpu.ops.convolution import since, window
 from jssm.kernels.cpu.ops.documents import as_bounds, first_of, length_of
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
 from jssm.kernels.cpu.simd.elementary import silu_slope
