@@ -28,6 +28,10 @@ from jssm.kernels.cpu.simd.vectors import (
 from jssm.kernels.layouts import PANEL
 
 
+def _in_both_halves(words: Tile) -> Tile:
+    return words & 0xFFFF | words << 16
+
+
 def quantized_matmul(plan: Plan) -> Task:
     layout, rounding, rows, lanes = plan.layout, plan.rounding, plan.rows, tile_lanes(plan.rows)
     per_block, per_slab = layout.weights // layout.group, rounding.slab // layout.group
@@ -50,7 +54,7 @@ def quantized_matmul(plan: Plan) -> Task:
         """
         factor = read.integer(layout.subscales) if layout.subscales else read.number(layout.scale)
         yield from (factor.view(F32), read.offset())
-        twice = (factor & 0xFFFF | factor << 16).view(I16) if folded else None
+        twice = _in_both_halves(factor).view(I16) if folded else None
         for word in map(read.four_codes, range(0, layout.group, 4)):
             halves = (word & 0x00FF00FF).view(I16), word.view(I16) >> 8
             for each in halves if rounding.form == "int16" else [word]:
@@ -82,8 +86,19 @@ def quantized_matmul(plan: Plan) -> Task:
             *(load_column(ending_in(each, per_slab, rows), at, rows) for each in others),
         )
 
-    def dot(start: Any, weights: Iterator[Tile], inputs: Iterator[Tile], data: Ref, group_start: Any) -> Tile:
-        """Each weight word meets one input word, or the low and the high bytes. Prefetches go in between."""
+    def dot(
+        start: Any,
+        weights: Iterator[Tile],
+        inputs: Iterator[Tile],
+        data: Ref,
+        group_start: Any,
+        factor: Any = 1,
+    ) -> Tile:
+        """Each weight word meets one input word, or the low and the high bytes. Prefetches go in between.
+
+        Narrow sums are widened by a multiplication, which applies an integer `factor` at no cost.
+        """
+        widening = _in_both_halves(broadcast(factor, I32, 1, lanes))
         totals = [broadcast(each, I32, rows, lanes) for each in (start, 0)]
         sums = [broadcast(0, I32, rows, lanes)] * 2 if plan.narrow_sums else totals
         digits, lines = rounding.words // (vector_count - 2), -(-group_bytes // 64)
@@ -100,7 +115,7 @@ def quantized_matmul(plan: Plan) -> Task:
                     offsets = range(lead + first, lead + end, 64)
                     sums[digit] = prefetch_after(sums[digit], data.pointer(group_start), offsets, level)
             if plan.narrow_sums and (nth + 1) % plan.narrow_sums == 0:
-                totals[digit] = dot_pairs(totals[digit], sums[digit], broadcast(0x10001, I32, 1, lanes))
+                totals[digit] = dot_pairs(totals[digit], sums[digit], widening)
                 sums[digit] = broadcast(0, I32, rows, lanes)
         return totals[0] + (totals[1] << 8)
 
@@ -116,6 +131,9 @@ def quantized_matmul(plan: Plan) -> Task:
         factor, _, weights, inputs, scales, starts, _ = operands(sources, place, nth)
         data, panel, group = sources[1], place[0], place[1] * per_slab + nth
         group_start = panel, group // per_block, group % per_block * group_bytes
+        if layout.subscales and plan.narrow_sums:
+            start = part + starts * factor.view(I32) if layout.codes.zero else part
+            return dot(start, weights, inputs, data, group_start, factor.view(I32))
         dots = dot(part if folded else starts if layout.codes.zero else 0, weights, inputs, data, group_start)
         if layout.subscales:
             return dots if folded else part + dots * factor.view(I32)
