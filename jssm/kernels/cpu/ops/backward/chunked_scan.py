@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jssm.kernels.cpu.ops.chunked_scan import CHUNK, by_head_in_chunks, overlaps_of, prefetch_rows
 from jssm.kernels.cpu.ops.documents import as_bounds, chunk_length, first_of, length_of, starts_document
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
+from jssm.kernels.cpu.simd.compiler import inlined
 from jssm.kernels.cpu.simd.elementary import exp, sigmoid, silu, silu_slope, softplus
 from jssm.kernels.cpu.simd.host import LANES
 from jssm.kernels.cpu.simd.macros import Ref, Tile
@@ -25,7 +26,6 @@ from jssm.kernels.cpu.simd.small import (
     clear,
     copy_rows,
     copy_transposed,
-    inlined,
     multiplier,
     scale_rows,
 )

@@ -14,6 +14,7 @@ from jssm.kernels.cpu.ops import blocks
 from jssm.kernels.cpu.ops import matmul as forward
 from jssm.kernels.cpu.ops.plans import tile_lanes, tile_rows
 from jssm.kernels.cpu.runtime.ffi import Launch, Task, launch
+from jssm.kernels.cpu.simd.compiler import inlined
 from jssm.kernels.cpu.simd.macros import Ref, Tile, macro
 from jssm.kernels.cpu.simd.small import clear, copy_transposed
 from jssm.kernels.cpu.simd.vectors import fma, load, part, prefetch, scratch, shape, store
@@ -22,7 +23,9 @@ from jssm.kernels.layouts import LAYOUTS, PANEL
 from jssm.kernels.matrix import Matrix
 from jssm.kernels.partitioning import UncoveredError
 
-COLUMNS, DEPTH = 32, 4 * PANEL  # of a task; rows that are expanded at once
+COLUMNS, DEPTH = 32, 4 * PANEL  # of a strip; its rows that are expanded at once
+DEPTH_BYTES = 4 * DEPTH
+STRIPS = 4  # for each task. They share the cotangents while those are in cache
 TOKENS = 256  # that meet each expansion
 
 
@@ -77,7 +80,7 @@ def _by_entries(matrix: Matrix, y_bar: jax.Array, schedule: routing.Schedule, ro
     if matrix.planes or y_bar.dtype != jnp.float32 or y_bar.size == 0 or columns % COLUMNS:
         raise UncoveredError
     result = jax.ShapeDtypeStruct((len(places), columns), y_bar.dtype)
-    how = Launch(len(runs) * columns // COLUMNS, y_bar.size * columns, [result])
+    how = Launch(len(runs) * -(-columns // (STRIPS * COLUMNS)), y_bar.size * columns, [result])
     kind = blocks.kind_of(matrix)
     return launch(_transposed_matmul, how, matrix.panels, runs, y_bar, kind=kind, rows=rows)[0]
 
@@ -95,30 +98,45 @@ def _transposed_matmul(kind: str, rows: int) -> Task:
             later = panel + DEPTH // PANEL, column // layout.weights, 0
             prefetch(data, later, 0, min(PANEL * layout.size, 2048))
 
+    @inlined
+    def multiply(totals: Ref, weights: Ref, y_bar: Ref, first: int, top: int, is_unread: bool) -> None:
+        """Add to each row of `totals` the product of `weights` with its cotangents from (first, top) on."""
+        for token in range(0, shape(totals)[0], rows):
+            at = first + token
+            for later in range(at + rows, at + 2 * rows if is_unread else 0):
+                prefetch(y_bar, (later, top), 0, DEPTH_BYTES)
+            for lane in range(0, COLUMNS, lanes):
+                total = load(totals, (token, lane), rows, lanes)
+                for r in range(shape(weights)[0]):
+                    inputs = load(y_bar, (at, top + r), rows, 1, shape(y_bar)[0])
+                    total = fma(load(weights, (r, lane), 1, lanes), inputs, total)
+                store(totals, (token, lane), total)
+
     def task(index: int, buffers: tuple[Ref, ...]) -> None:
         data, runs, y_bar, x_bar = buffers
-        (tokens, depth), strips = shape(y_bar), shape(x_bar)[1] // COLUMNS
-        run, column = index // strips, index % strips * COLUMNS
+        depth, width = shape(y_bar)[1], shape(x_bar)[1]
+        tasks = -(-width // (STRIPS * COLUMNS))
+        run, left = index // tasks, index % tasks * STRIPS * COLUMNS
+        strips = min(STRIPS, (width - left) // COLUMNS)
         panel, end = load(runs, (run, 0)) * -(-depth // PANEL), load(runs, (run, 2))
-        columns, weights, totals = scratch(COLUMNS, PANEL), scratch(DEPTH, COLUMNS), scratch(TOKENS, COLUMNS)
+        columns, weights = scratch(COLUMNS, PANEL), scratch(DEPTH, COLUMNS)
+        totals = scratch(STRIPS, TOKENS, COLUMNS)
         for first in range(load(runs, (run, 1)), end, TOKENS):
             count = min(TOKENS, end - first)
-            clear(part(totals, (0, 0), count, COLUMNS))
             for top in range(0, depth, DEPTH):
                 height = min(DEPTH, depth - top)
-                for row in range(0, height, PANEL):
-                    for k in range(0, COLUMNS, group):
-                        expand(columns, data, panel + (top + row) // PANEL, column + k)
-                    copy_transposed(part(weights, (row, 0), PANEL, COLUMNS), columns)
-                for token in range(0, count, rows):
-                    for lane in range(0, COLUMNS, lanes):
-                        total, at = load(totals, (token, lane), rows, lanes), first + token
-                        for r in range(height):
-                            inputs = load(y_bar, (at, top + r), rows, 1, tokens)
-                            total = fma(load(weights, (r, lane), 1, lanes), inputs, total)
-                            prefetch(y_bar, (at + rows + r % rows, top + r // rows * rows), 0, 1)
-                        store(totals, (token, lane), total)
+                for strip in range(strips):
+                    own, column = part(totals, (strip, 0, 0), count, COLUMNS), left + strip * COLUMNS
+                    if top == 0:
+                        clear(own)
+                    for row in range(0, height, PANEL):
+                        for k in range(0, COLUMNS, group):
+                            expand(columns, data, panel + (top + row) // PANEL, column + k)
+                        copy_transposed(part(weights, (row, 0), PANEL, COLUMNS), columns)
+                    multiply(own, part(weights, (0, 0), height, COLUMNS), y_bar, first, top, strip == 0)
             for token in range(count):
-                store(x_bar, (first + token, column), load(totals, (token, 0), 1, COLUMNS))
+                for strip in range(strips):
+                    at = first + token, left + strip * COLUMNS
+                    store(x_bar, at, load(totals, (strip, token, 0), 1, COLUMNS))
 
     return task
