@@ -1,7 +1,7 @@
 """Time jssm beside llama.cpp on random-weight files, and print the tables of docs/performance.md.
 
     python scripts/benchmark.py headline --chart docs/ratios.png
-    python scripts/benchmark.py types shapes sweep
+    python scripts/benchmark.py types 8-bit sweep
     taskset -c 0 python scripts/benchmark.py headline
 
 Install llama-cpp-python from source, so that it is compiled for this processor.
@@ -14,8 +14,7 @@ from typing import Any
 
 import click
 
-from jssm.benchmark import arithmetic
-from jssm.benchmark.compare import Result, compare, in_turn, random_file, thread_count
+from jssm.benchmark.compare import Result, compare, random_file, thread_count
 from jssm.benchmark.workloads import HEADLINE, SWEEP, Workload
 from jssm.formats.configs import Config, configs
 
@@ -34,24 +33,33 @@ def reshaped(shape: Config, name: str, keys: dict[str, Any]) -> Config:
     return dataclasses.replace(shape, name=f"{shape.name}-{name}", keys=shape.keys | keys)
 
 
+def first_layers(shape: Config, count: int) -> Config:
+    """Cut a large model short, which keeps the shapes of its matrices."""
+    by_layer = {key: value[:count] for key, value in shape.keys.items() if isinstance(value, list | tuple)}
+    return reshaped(shape, f"{count}-layers", {"block_count": count} | by_layer)
+
+
 MAMBA, MAMBA2, PLAMO = (configs()[name] for name in ("mamba-130m", "mamba2-130m", "plamo-2-1b"))
-GRANITE, FALCON, TINY = (
-    configs()[name] for name in ("granite-4.0-h-350m", "falcon-h1-0.5b", "granite-4.0-h-tiny")
+GRANITE, FALCON, TINY, NEMOTRON = (
+    configs()[name]
+    for name in ("granite-4.0-h-350m", "falcon-h1-0.5b", "granite-4.0-h-tiny", "nemotron-h-4b")
 )
-TEN_LAYERS = {"block_count": 10, "attention.head_count_kv": TINY.keys["attention.head_count_kv"][:10]}
+SHORT_PLAMO, QUANTIZED = first_layers(PLAMO, 4), ("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0")
+PREFILL, DECODE = ({name: HEADLINE[name]} for name in ("prefill 512", "decode"))
 SUITES: dict[str, tuple[list[Case], Mapping[str, Workload]]] = {
     "headline": (
-        [Case(MAMBA, "Q8_0"), *(Case(s, t) for s in (MAMBA2, PLAMO) for t in ("Q8_0", "Q4_K_M"))],
+        [
+            *(Case(shape, "Q8_0") for shape in (MAMBA, MAMBA2)),
+            *(Case(shape, "Q4_K_M") for shape in (MAMBA2, GRANITE, PLAMO, NEMOTRON)),
+        ],
         HEADLINE,
     ),
-    "hybrids": (
-        [Case(s, "Q4_K_M") for s in (GRANITE, FALCON, reshaped(TINY, "10-layers", TEN_LAYERS))],
-        HEADLINE,
-    ),
-    "8-bit": ([Case(s, t, 8) for s in (MAMBA, MAMBA2, PLAMO) for t in ("Q4_K_M", "Q4_0")], HEADLINE),
-    "types": ([Case(s, t) for s in (MAMBA2, PLAMO) for t in ("F16", "Q6_K", "Q5_K_M", "Q4_0")], HEADLINE),
+    "types": ([Case(SHORT_PLAMO, each) for each in ("BF16", "F16", *QUANTIZED)], PREFILL | DECODE),
+    "8-bit": ([Case(SHORT_PLAMO, each, 8) for each in QUANTIZED], PREFILL),
+    "sweep": ([Case(MAMBA2, "Q8_0"), Case(SHORT_PLAMO, "Q4_K_M")], SWEEP),
+    "hybrids": ([Case(shape, "Q4_K_M") for shape in (FALCON, first_layers(TINY, 10))], HEADLINE),
     "rare-types": (
-        [Case(MAMBA2, t) for t in ("BF16", "Q3_K_M", "Q2_K", "IQ4_XS", "IQ4_NL", "IQ3_S", "TQ1_0")],
+        [Case(MAMBA2, each) for each in ("Q3_K_M", "Q2_K", "IQ4_XS", "IQ4_NL", "IQ3_S", "TQ1_0")],
         HEADLINE,
     ),
     "shapes": (
@@ -64,7 +72,6 @@ SUITES: dict[str, tuple[list[Case], Mapping[str, Workload]]] = {
         ],
         HEADLINE,
     ),
-    "sweep": ([Case(MAMBA, "Q8_0"), Case(MAMBA2, "Q8_0"), Case(PLAMO, "Q4_K_M")], SWEEP),
 }
 
 
@@ -72,7 +79,9 @@ def cell(result: Result) -> str:
     text = f"**{result.ratio:.2f}x** {result.tokens_per_second:.0f} / {result.peer_tokens_per_second:.0f}"
     if result.bandwidth:
         return f"{text}, {result.bandwidth_share:.0%} of {result.bandwidth / 1e9:.0f} GB/s"
-    return f"{text}, {result.operations_per_second / 1e9:.0f} GOP/s"
+    if peak := result.peak_operations_per_second:
+        return f"{text}, {result.operations_per_second / peak:.0%} of {peak / 1e9:.0f} GOP/s"
+    return text
 
 
 def print_table(rows: list[list[str]]) -> None:
@@ -100,19 +109,17 @@ def draw(results: dict[str, list[Result]], path: Path) -> None:
 
 @click.command(help=__doc__)
 @click.argument("suites", type=click.Choice(list(SUITES)), nargs=-1, required=True)
-@click.option("--rounds", default=5, show_default=True)
+@click.option("--rounds", default=3, show_default=True)
 @click.option("--chart", type=click.Path(path_type=Path), help="Draw the headline ratios here.")
 def main(suites: tuple[str, ...], rounds: int, chart: Path | None) -> None:
     for suite in suites:
-        (cases, workloads), results, peaks = SUITES[suite], {}, []
+        (cases, workloads), results = SUITES[suite], {}
         for case in cases:
             click.echo(f"timing {case}", err=True)
             path = random_file(case.shape, case.file_type)
             results[str(case)] = list(compare(path, workloads, rounds, case.activation_bits))
-            peaks.append(in_turn({"peak": arithmetic.runs()}, 5)["peak"] / 1e9)
         rows = [["", *workloads], *([name, *map(cell, row)] for name, row in results.items())]
-        peak = f"{min(peaks):.0f} to {max(peaks):.0f} GOP/s"
-        print(f"\n{suite}, on {thread_count()} threads whose 16-bit dot instruction peaks at {peak}\n")
+        print(f"\n{suite}, on {thread_count()} threads\n")
         print_table(rows if len(workloads) <= len(HEADLINE) else list(map(list, zip(*rows, strict=True))))
         if chart and suite == "headline":
             draw(results, chart)

@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 
 from jssm.architectures.synthetic import write_random
-from jssm.benchmark import bandwidth, ours, peer
+from jssm.benchmark import arithmetic, bandwidth, ours, peer
 from jssm.benchmark.workloads import Workload
 from jssm.cache import cache_folder, mark_used, trim
 from jssm.engine.engine import Engine
@@ -39,6 +39,7 @@ class Result:
     operations_per_second: float
     bandwidth: float | None  # bytes per second; measured for one-sequence decode
     bandwidth_share: float | None
+    peak_operations_per_second: float | None  # of a bare loop of the dot instruction; measured for prefill
 
     @property
     def ratio(self) -> float | None:
@@ -83,7 +84,7 @@ def compare(
 ) -> Iterator[Result]:
     # llama.cpp knows no sliding window, so neither side has one.
     engine = Engine(path, activation_bits=activation_bits, sliding_window=0)
-    token_bytes = ours.bytes_read_per_token(engine.model)
+    token_bytes, on_cpu = ours.bytes_read_per_token(engine.model), default_device().platform == "cpu"
     with peer_process() as process:
         for name, work in workloads.items():
             sides = {"ours": ours.runs(engine, work)}
@@ -92,17 +93,18 @@ def compare(
                 sides["peer"] = (
                     process.submit(peer.seconds, *each).result() for each in itertools.repeat(arguments)
                 )
-            if work.sequences == 1 < work.calls and default_device().platform == "cpu":
+            if on_cpu and work.sequences == 1 < work.calls:
                 sides["memory"] = bandwidth.runs(token_bytes)
+            if on_cpu and work.length > 1:
+                sides["arithmetic"] = arithmetic.runs(activation_bits)
             medians = in_turn(sides, rounds)
             speed, memory = work.tokens / medians["ours"], medians.get("memory")
             operations = ours.operations_per_token(
                 engine.model, with_head=work.all_logits or work.length == 1
             )
             peer_speed = work.tokens / medians["peer"] if with_peer else None
-            yield Result(
-                name, speed, peer_speed, speed * operations, memory, memory and speed * token_bytes / memory
-            )
+            share, peak = memory and speed * token_bytes / memory, medians.get("arithmetic")
+            yield Result(name, speed, peer_speed, speed * operations, memory, share, peak)
 
 
 def timed(work: Callable[..., object], *arguments: object, **options: object) -> Iterator[float]:

@@ -20,6 +20,7 @@ from jssm.kernels.cpu.ops.plans import (
     Plan,
     deliver,
     fitted_rows,
+    float_rows_for,
     is_blank,
     share,
     source,
@@ -48,8 +49,9 @@ def matmul(
     exact: bool = False,
 ) -> tuple[None, list[jax.Array]]:
     count = math.prod(x.shape[:-1])
-    schedule = functools.partial(routing.in_order, count, run=BLOCK)
-    ys = _scheduled(matrix, x, count, count, fitted_rows(count), schedule, exact, ends)
+    rows = fitted_rows(count) if matrix.layout and not exact else float_rows_for(count)
+    schedule = functools.partial(routing.in_order, count, run=BLOCK + -BLOCK % rows)
+    ys = _scheduled(matrix, x, count, count, rows, schedule, exact, ends)
     return state, [y.reshape(*x.shape[:-1], y.shape[1]) for y in ys]
 
 

@@ -67,6 +67,11 @@ def fitted_rows(tokens: int) -> int:
     return tokens if tokens <= usual else min(sizes, key=lambda rows: -tokens % rows)
 
 
+def float_rows_for(tokens: int) -> int:
+    """Give the tile for sums in float32. Eight registers would barely hide a multiply-add's latency."""
+    return 6 if host.ACCUMULATORS == 8 and tokens > BLOCK // 2 else fitted_rows(tokens)
+
+
 def tile_lanes(rows: int) -> int:
     return min(host.LANES * host.ACCUMULATORS // tile_rows(rows), PANEL)
 
