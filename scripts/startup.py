@@ -23,20 +23,21 @@ GENERATE = f"import sys, jssm.cli; jssm.cli.main(sys.argv[1:], standalone_mode=F
 
 
 def generate(path: os.PathLike[str], prompt: str, cache: str) -> str:
-    command = [sys.executable, "-c", GENERATE, "generate", prompt, "--model", os.fspath(path), "-n", "32"]
+    command = [sys.executable, "-c", GENERATE, "generate", prompt, "--model", os.fspath(path), "-n", "20"]
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"JSSM_CACHE_DIR": cache}) as run:
         assert run.stdout
         run.stdout.read(len(prompt) + 1)
         seconds, peak = time.perf_counter() - started, int(run.stdout.read().split()[-1])
-    return f"first token after {seconds:.1f} s, peak {peak * 1024 / 1e6:.0f} MB"
+    total = time.perf_counter() - started
+    return f"first token after {seconds:.1f} s, done after {total:.1f} s, peak {peak * 1024 / 1e6:.0f} MB"
 
 
 def main() -> None:
     # Random-weight files spell each digit as one token.
     for shape, file_type, prompt in [
         ("mamba2-130m", "Q8_0", "It was"),
-        ("mamba2-130m", "Q4_K_M", "It was"),
+        ("granite-4.0-h-350m", "Q4_K_M", "It was"),
         ("plamo-2-1b", "Q4_K_M", "1" * 512),
     ]:
         path = random_file(configs()[shape], file_type)

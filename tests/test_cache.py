@@ -121,7 +121,8 @@ COMMAND = """
 import sys, jssm.cli, jssm.model
 mix = jssm.model.Model.mix
 jssm.model.Model.mix = lambda *args: print("traced", file=sys.stderr) or mix(*args)
-jssm.cli.main(["generate", "It was", "-n", "12", "--temperature", "0"])
+jssm.cli.main(["generate", "It was", "-n", "12", "--temperature", "0"], standalone_mode=False)
+print(*{"numba"} & sys.modules.keys(), file=sys.stderr)
 """
 
 
@@ -135,3 +136,20 @@ def test_a_later_command_does_not_trace_the_model_unless_a_setting_differs(tmp_p
     (expected,) = jssm.Engine(jssm.DEMO).generate(["It was"], 12, temperature=0)
     assert [run.stdout for run in runs] == [f"It was{expected.text}\n"] * 3
     assert ["traced" in run.stderr for run in runs] == [True, False, True]
+    assert "numba" not in runs[1].stderr
+
+
+def test_a_kept_program_whose_kernels_have_left_the_cache_is_made_again(tmp_path):
+    source = """
+import jax, numpy as np
+from jssm import kernels, programs
+with programs.keep_lowered_programs():
+    print(jax.jit(programs.kept(lambda x: kernels.rms_norm(x, x, 0.0)))(np.full(16, 2, "f4"))[0])
+"""
+    for _ in range(2):
+        assert run_python("-c", source, JSSM_CACHE_DIR=str(tmp_path)).stdout == "2.0\n"
+        (program,) = (tmp_path / "programs").iterdir()
+        for kernel in (tmp_path / "kernels").iterdir():
+            if kernel.name.encode() in program.read_bytes():
+                kernel.unlink()
+        assert len(entries(tmp_path / "kernels")) == 2  # the handler and the pool's helper

@@ -29,7 +29,7 @@ def case(conformance, name):
     return path, [], np.load(expected)
 
 
-def assert_agrees_however_fed(model, expected, tolerance):
+def assert_agrees_however_fed(model, expected, tolerance, sizes=(1, 2, 3, 63, 81)):
     tokens, start = expected["tokens"], jssm.init_state(model, capacity=160)
     lengths = np.array([1, 150, 37])
     _, ragged = jax.jit(jax.vmap(jssm.forward, (None, None, None, 0)))(model, start, tokens, lengths)
@@ -38,7 +38,7 @@ def assert_agrees_however_fed(model, expected, tolerance):
         assert_close(logits[length - 1], expected["logits"][length - 1], tolerance)
 
     state, fed = start, 0
-    for size in (1, 2, 3, 63, 81):
+    for size in sizes:
         state, logits = jssm.prefill(model, state, tokens[fed : fed + size])
         fed += size
         assert_close(logits, expected["logits"][fed - 1], tolerance)
@@ -54,7 +54,8 @@ def assert_agrees_however_fed(model, expected, tolerance):
 @pytest.mark.parametrize("name", CASES)
 def test_in_one_call_in_pieces_token_by_token_and_ragged(form, case, name):
     path, lora, expected = case
-    assert_agrees_however_fed(jssm.load(path, lora), expected, 2e-3 if name in QUANTIZED else 1e-4)
+    sizes = (1, 2, 3, 63, 81) if form == "tuned" else (1, 31, 63, 55)  # each bucket compiles
+    assert_agrees_however_fed(jssm.load(path, lora), expected, 2e-3 if name in QUANTIZED else 1e-4, sizes)
 
 
 @pytest.mark.parametrize("part", [1, 2, 3])
@@ -66,7 +67,9 @@ def test_the_split_copy(conformance, part):
 @pytest.mark.parametrize("name", CASES)
 def test_greedy_continuation(case):
     path, lora, expected = case
-    (completion,) = jssm.Engine(path, lora=lora).generate([expected["tokens"]], 24, temperature=0)
+    (completion,) = jssm.Engine(path, lora=lora, batch_size=1).generate(
+        [expected["tokens"]], 24, temperature=0
+    )
     assert completion.tokens == expected["greedy"].tolist()
 
 

@@ -3,8 +3,11 @@
 import concurrent.futures
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
+from jssm.kernels.cpu.runtime.ffi import Launch, launch
 from tests.files import random_matrix, run_python
 from tests.oracle import assert_same
 
@@ -37,3 +40,13 @@ def test_python_threads_share_the_kernels():
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         together = list(threads.map(lambda x: jax.block_until_ready(product(matrix, x)), inputs))
     assert_same(together, [product(matrix, x) for x in inputs])
+
+
+def test_a_kernel_that_does_not_compile_fails_its_call_and_says_why(capfd):
+    def broken():
+        raise LookupError("no such tile")
+
+    x = jnp.ones(4)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="has not compiled"):
+        jax.block_until_ready(launch(broken, Launch(1, 1, [x]), x))
+    assert "no such tile" in capfd.readouterr().err
