@@ -4,12 +4,14 @@
 __lazy_modules__ = [
     "jssm.analysis",
     "jssm.architectures",
+    "jssm.architectures.conversion",
     "jssm.calls",
     "jssm.engine.engine",
     "jssm.engine.requests",
     "jssm.engine.sampling",
     "jssm.formats.gguf.adapters",
     "jssm.formats.gguf.saving",
+    "jssm.formats.huggingface.saving",
     "jssm.formats.states",
     "jssm.kernels",
     "jssm.kernels.sampling",
@@ -25,6 +27,7 @@ import jssm.analysis as analysis
 import jssm.kernels as kernels
 from jssm import forks  # noqa: F401 (it must see every fork from now on)
 from jssm.architectures import load
+from jssm.architectures.conversion import save_pretrained
 from jssm.calls import forward, prefill, step
 from jssm.engine.engine import Engine
 from jssm.engine.requests import Request
@@ -32,6 +35,7 @@ from jssm.engine.sampling import sample
 from jssm.errors import ModelError
 from jssm.formats.gguf.adapters import save_adapter
 from jssm.formats.gguf.saving import save
+from jssm.formats.huggingface.saving import save_peft_adapter
 from jssm.formats.sources import DEMO
 from jssm.formats.states import load_state, save_state
 from jssm.kernels.sampling import Sampling
@@ -64,6 +68,8 @@ __all__ = [
     "sample",
     "save",
     "save_adapter",
+    "save_peft_adapter",
+    "save_pretrained",
     "save_state",
     "step",
 ]

@@ -8,6 +8,7 @@ import jax
 from jax.sharding import Mesh
 
 from jssm.architectures import falcon_h1, granite_hybrid, jamba, mamba, mamba2, nemotron_h, plamo2
+from jssm.architectures.folders import read_folder
 from jssm.errors import ModelError
 from jssm.forks import require_own_runtime
 from jssm.formats.gguf.adapters import Lora, with_adapters
@@ -16,6 +17,7 @@ from jssm.formats.gguf.origin import Origin
 from jssm.formats.gguf.placing import Placement, uses_planes
 from jssm.formats.gguf.reader import Header
 from jssm.formats.gguf.splits import read_model_header
+from jssm.formats.gguf.writer import require_writable
 from jssm.formats.meshes import MeshSource, find_mesh
 from jssm.formats.sources import Locator, Source
 from jssm.kernels.shapes import THREE_PASSES
@@ -47,6 +49,12 @@ def with_placeholders(file: Checkpoint) -> Model:
     model = BUILDERS[file.architecture](file)
     file.finish()
     return dataclasses.replace(model, origin=Origin.of(model, file))
+
+
+def read_model(source: Source, locator: Locator | None = None) -> Header:
+    """Give the keys and tensors of a GGUF model, or of a Hugging Face checkpoint in GGUF's terms."""
+    folder = (locator := locator or Locator()).folder(source)
+    return read_folder(folder, with_placeholders) if folder else read_model_header(source, locator)
 
 
 def open_checkpoint(
@@ -83,19 +91,22 @@ def load(
     sliding_window: int | None = None,
     logit_scale: float | None = None,
     activation_bits: int = 16,
+    matrix_type: str | None = None,
     dense: str | None = None,
     precision: str = "float32",
     abstract: bool = False,
 ) -> Model:
-    """Read a model from a GGUF file's path, or from the hub: `owner/repo:Q4_K_M` or `hf://owner/repo/file.gguf`.
+    """Read a model from a GGUF file, or from a Hugging Face folder with config.json and safetensors.
 
+    On the hub they are `owner/repo:Q4_K_M` or `hf://owner/repo/file.gguf`, and `owner/repo`.
     A split model opens from any of its parts.
-    `lora` lists GGUF adapters, each a file or a (file, scale) pair.
+    `lora` lists adapters, each a GGUF file or a PEFT folder, alone or in a pair with its scale.
     `mesh` shards the model over devices. It has the axes "data" and "model", or is their sizes, as "2x4".
     `sliding_window` is how many earlier tokens attention sees, 0 meaning all; it overrides the file.
     `logit_scale` divides the logits of a Falcon-H1 or a Granite; it overrides the file too.
     `activation_bits=8` rounds the inputs of large quantized matmuls as coarsely as llama.cpp does, which
     makes prompts and batches faster on a CPU.
+    `matrix_type` ("Q8_0", say) rounds the matrices to that type as they are read.
     `dense` expands the matrices to "float32" or "bfloat16", which makes all of them differentiable.
     `precision="bfloat16"` rounds the factors of matmuls on an accelerator, as its matrix units like them.
     `abstract=True` gives only shapes and shardings, and reads no weights; the mesh may be compile-only.
@@ -104,9 +115,14 @@ def load(
     for name, value in (("dense", dense or "float32"), ("precision", precision)):
         if value not in ("float32", "bfloat16"):
             raise ValueError(f'{name} must be "float32" or "bfloat16", not {value!r}')
+    if matrix_type:
+        require_writable(matrix_type)
+        if dense:
+            raise ValueError("matrix_type and dense each set the type of the matrices: give only one")
     locator, devices = Locator(), None if mesh is None else find_mesh(mesh)
-    file = open_checkpoint(read_model_header(source, locator), sliding_window, activation_bits)
-    types = ["F32"] if dense == "float32" else [tensor.type for tensor in file.tensors.values()]
+    file = open_checkpoint(read_model(source, locator), sliding_window, activation_bits)
+    file.matrix_type = matrix_type
+    types = ["F32"] if dense == "float32" else [matrix_type or each.type for each in file.tensors.values()]
     file.compute_dtype = compute_dtype_for(types, precision, devices)
     if logit_scale is not None:
         file.rewrite({"logit_scale": float(logit_scale)})

@@ -39,4 +39,4 @@ def _norms(file: Checkpoint, layer: str, sizes: parts.ScanSizes, required: bool)
         return tuple(parts.norm(file, f"{name}.weight", width) for name, width in widths.items())
     known = published.recognise(file)
     eps = known.mixer_eps if known and known.mixer_eps else parts.eps(file)
-    return (Norm(None, eps),) * 3 if weightless else None
+    return (Norm(None, file.positive("ssm.dt_b_c_rms_epsilon", eps)),) * 3 if weightless else None

@@ -28,7 +28,7 @@ def build(file: Checkpoint) -> Model:
 
 def _mixer(file: Checkpoint, i: int, layer: str) -> Mixer:
     if hidden := file.per_layer("feed_forward_length")[i]:
-        routed = file.size("expert_count", 0, least=0)
+        routed = file.size("expert_count", 0, least=0) and not file.has(layer + "ffn_up.weight")
         return _experts(file, i, layer, hidden) if routed else _network(file, layer, hidden)
     return (
         attention.mixer(file, i)

@@ -49,11 +49,16 @@ def _mamba(file: Checkpoint, layer: str) -> Plamo2Mamba:
 
 def _attention(file: Checkpoint, i: int, layer: str, window: int | None) -> Attention:
     plain = attention.mixer(file, i, rotary=attention.rotary, fused=True, window=window)
-    return dataclasses.replace(
-        plain,
-        q_norm=parts.norm(file, layer + "attn_q_norm.weight", plain.num_heads, plain.head_dim),
-        k_norm=parts.norm(file, layer + "attn_k_norm.weight", plain.num_kv_heads, plain.head_dim),
+    eps = file.positive("attention.qk_norm_epsilon", parts.eps(file))
+    q_norm, k_norm = (
+        dataclasses.replace(parts.norm(file, f"{layer}attn_{x}_norm.weight", heads, plain.head_dim), eps=eps)
+        for x, heads in (("q", plain.num_heads), ("k", plain.num_kv_heads))
     )
+    if file.per_layer("attention.is_global", 0)[i]:
+        assert plain.rotary
+        rotary = dataclasses.replace(plain.rotary, base=file.positive("attention.global_freq_base"))
+        plain = dataclasses.replace(plain, window=None, rotary=rotary)
+    return dataclasses.replace(plain, q_norm=q_norm, k_norm=k_norm)
 
 
 def _window(file: Checkpoint) -> tuple[int | None, int | None]:

@@ -6,7 +6,7 @@ import signal
 
 import click
 
-from jssm.cli import analyze, batch, bench, embed, generate, inspect, score
+from jssm.cli import analyze, batch, bench, convert, embed, generate, inspect, score
 from jssm.errors import ModelError
 
 
@@ -38,6 +38,7 @@ def _printable(message: str) -> str:
         embed.embed,
         analyze.analyze,
         inspect.inspect,
+        convert.convert,
         bench.bench,
     ],
 )

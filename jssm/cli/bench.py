@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import tempfile
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
@@ -41,7 +43,6 @@ def bench(
     """Time a model beside llama.cpp, on every core that this process may use."""
     from jssm.benchmark import compare
     from jssm.formats.configs import configs
-    from jssm.formats.gguf.splits import read_model_header
 
     if model and shape:
         raise click.UsageError("give --model or --shape, not both")
@@ -50,7 +51,7 @@ def bench(
     path = (
         compare.random_file(configs()[shape], file_type.upper())
         if shape
-        else read_model_header(options.model_or_demo(model)).path
+        else _as_gguf(options.model_or_demo(model))
     )
     if peer and not compare.has_peer():
         click.echo("llama-cpp-python is not installed, so only jssm is timed.", err=True)
@@ -61,6 +62,21 @@ def bench(
         click.echo(
             json.dumps(dataclasses.asdict(result) | {"ratio": result.ratio}) if as_json else row(result)
         )
+
+
+def _as_gguf(source: str) -> Path:
+    """Give a GGUF file for both programs to read. A checkpoint is converted, for as long as the command runs."""
+    from jssm.architectures.conversion import convert
+    from jssm.cache import cache_folder
+    from jssm.formats.gguf.splits import read_model_header
+    from jssm.formats.sources import Locator
+
+    if not Locator().folder(source):
+        return read_model_header(source).path
+    (parent := cache_folder("benchmark")).mkdir(parents=True, exist_ok=True)
+    folder = click.get_current_context().with_resource(tempfile.TemporaryDirectory(dir=parent))
+    convert(source, path := Path(folder) / "converted.gguf")
+    return path
 
 
 def row(result: "Result") -> str:

@@ -20,17 +20,16 @@ if TYPE_CHECKING:
 @options.model
 @options.sliding_window
 def inspect(model: str | None, sliding_window: int | None) -> None:
-    """Check that a model file has all that `generate` needs, and describe it, without reading its weights."""
+    """Check that a model has all that `generate` needs, and describe it, without reading its weights."""
     import jax
 
-    from jssm.architectures import open_checkpoint, with_placeholders
+    from jssm.architectures import open_checkpoint, read_model, with_placeholders
     from jssm.formats.gguf.packing import READABLE
-    from jssm.formats.gguf.splits import read_model_header
     from jssm.formats.gguf.weights import abstract_weights
     from jssm.states import init_state
     from jssm.text import Tokenizer
 
-    header = read_model_header(options.model_or_demo(model))
+    header = read_model(options.model_or_demo(model))
     # The rest of a file is still checked, as if such tensors were floats.
     unreadable = {name: each for name, each in header.tensors.items() if each.type not in READABLE}
     stand_ins = {name: dataclasses.replace(each, type="F16") for name, each in unreadable.items()}

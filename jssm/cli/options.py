@@ -23,8 +23,15 @@ Decorator = Callable[[Callable[..., object]], Callable[..., object]]
 model = click.option(
     "--model",
     "-m",
-    metavar="FILE",
-    help="A GGUF file's path, or owner/repo:Q4_K_M on the hub.  [default: a toy that ships with jssm]",
+    metavar="PATH",
+    help="A GGUF file or a Hugging Face folder; on the hub, owner/repo:Q4_K_M or owner/repo.  "
+    "[default: a toy that ships with jssm]",
+)
+matrix_type = click.option(
+    "--matrix-type",
+    type=str.upper,
+    metavar="TYPE",
+    help="Round the matrices to Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, BF16, F16 or F32.  [default: as stored]",
 )
 sliding_window = click.option(
     "--sliding-window",
@@ -49,8 +56,8 @@ lora = click.option(
     "--lora",
     type=_with_scale,
     multiple=True,
-    metavar="FILE[:SCALE]",
-    help="Apply a GGUF adapter. May be repeated.",
+    metavar="PATH[:SCALE]",
+    help="Apply a GGUF or PEFT adapter. May be repeated.",
 )
 
 
@@ -123,6 +130,7 @@ loading = group(
         metavar="HOST:PORT,COUNT,ID",
         help="Be one of several processes; auto on a TPU pod or Slurm.",
     ),
+    matrix_type,
     click.option("--dense", type=FLOATS, help="Expand quantized weights to this type."),
     click.option(
         "--precision",

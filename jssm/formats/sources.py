@@ -1,7 +1,9 @@
-"""From what a user calls a model to a file on this machine."""
+"""From what a user calls a model to a file or a folder on this machine."""
 
+import dataclasses
 import os
 import re
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 Source = str | os.PathLike[str]
@@ -10,6 +12,22 @@ DEMO = Path(__file__).parents[1] / "demo" / "austen.gguf"
 
 _ADDRESS = re.compile(r"(hf|https?)://")
 _SHORT_NAME = re.compile(r"(hf|huggingface)\.co/.+|\w[\w.-]*/\w[\w.-]*([:@].+)?")
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    """A Hugging Face checkpoint, here or on the hub."""
+
+    name: str
+    files: Collection[str]
+    fetch: Callable[[str], Path]  # downloads one of `files`, if need be
+
+    @property
+    def is_checkpoint(self) -> bool:
+        """A repository of GGUF files may have a config.json too."""
+        suffixes = {Path(file.lower()).suffix for file in self.files}
+        has_marks = any(re.match(r"(adapter_)?config\.json|tokenizer\.|pytorch_model", x) for x in self.files)
+        return ".safetensors" in suffixes or (has_marks and ".gguf" not in suffixes)
 
 
 class Locator:
@@ -30,6 +48,22 @@ class Locator:
 
         found = hub.download(os.fspath(source), self._commits)
         return found.path, found.name
+
+    def folder(self, source: Source) -> Folder | None:
+        """Give the Hugging Face checkpoint that `source` names, or None if it does not name one."""
+        if _is_on_hub(source):
+            from jssm.formats.huggingface import hub
+
+            found = hub.folder(os.fspath(source), self._commits)
+        else:
+            found = local_folder(source)
+        return found if found and found.is_checkpoint else None
+
+
+def local_folder(source: Source) -> Folder | None:
+    path = Path(source).expanduser()
+    is_readable = os.path.isdir(path) and os.access(path, os.R_OK)
+    return Folder(str(path), os.listdir(path), path.joinpath) if is_readable else None
 
 
 def _is_on_hub(source: Source) -> bool:

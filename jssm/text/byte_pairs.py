@@ -1,6 +1,8 @@
 """`gpt2`: byte-level BPE."""
 
 import dataclasses
+import unicodedata
+from typing import Any
 
 import regex
 import tokenizers
@@ -8,6 +10,7 @@ from gguf import TokenType
 from gguf.vocab import bytes_to_unicode
 
 from jssm.errors import ModelError
+from jssm.formats.patterns import compile_pattern, time_limit
 from jssm.text.vocabulary import Defaults, Vocabulary, remembering
 
 _CONTRACTIONS = r"'s|'t|'re|'ve|'m|'ll|'d"
@@ -26,6 +29,12 @@ class PreTokenizer:
     patterns: tuple[str, ...]  # which in turn cut text into words
     whole_words: bool = False  # a word that is a token is not merged
     add_bos: bool = False  # where the file does not say
+    byte_patterns: tuple[str, ...] = ()  # which go on to cut words that are spelled in `ALPHABET`
+    normal_form: Any = None  # one of `NORMAL_FORMS`, which text is first put in
+
+
+NORMAL_FORMS = "NFC", "NFD", "NFKC", "NFKD"
+MOST_PATTERNS = 16
 
 
 _NAMES = {
@@ -65,15 +74,34 @@ def pre_tokenizer_name(vocabulary: Vocabulary) -> str:
     return "default"
 
 
+def rule_of(vocabulary: Vocabulary) -> PreTokenizer:
+    """Give the rule that `pre` names, or the one that jssm spelled out from a checkpoint's tokenizer.json."""
+    if (name := pre_tokenizer_name(vocabulary)) not in PRE_TOKENIZERS:
+        raise ModelError(
+            f"key tokenizer.ggml.pre is {name!r}, a rule for cutting text into words that jssm lacks: "
+            "update jssm, or give it token ids"
+        )
+    rule = PRE_TOKENIZERS[name]
+    if (whole_words := vocabulary.key("whole_words", bool, None)) is not None:
+        patterns, of_bytes = (
+            tuple(vocabulary.key(x, list, [], of=str)) for x in ("patterns", "byte_patterns")
+        )
+        if len(patterns + of_bytes) > MOST_PATTERNS:
+            raise ModelError(f"the vocabulary cuts text by more than {MOST_PATTERNS} patterns")
+        rule = PreTokenizer(patterns, whole_words, rule.add_bos, of_bytes)
+    if (form := vocabulary.key("normal_form", str, None)) not in (None, *NORMAL_FORMS):
+        raise ModelError(f"key tokenizer.ggml.normal_form is {form!r:.60}, but must be one of {NORMAL_FORMS}")
+    return dataclasses.replace(rule, normal_form=form)
+
+
 class BytePairs:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        if (name := pre_tokenizer_name(vocabulary)) not in PRE_TOKENIZERS:
-            raise ModelError(
-                f"key tokenizer.ggml.pre is {name!r}, a rule for cutting text into words that jssm lacks: "
-                "update jssm, or give it token ids"
-            )
-        rule = PRE_TOKENIZERS[name]
-        self._patterns = [regex.compile(f"({pattern})") for pattern in rule.patterns]
+        rule = rule_of(vocabulary)
+        self._normal_form = rule.normal_form
+        self._patterns, self._byte_patterns = (
+            [compile_pattern(f"({pattern})") for pattern in some]
+            for some in (rule.patterns, rule.byte_patterns)
+        )
 
         # A byte that has no token is dropped. It gets an id past the end, so that nothing merges across it.
         self._size = len(vocabulary.tokens)
@@ -104,11 +132,26 @@ class BytePairs:
 
     def encode(self, text: str) -> list[int]:
         # Cut here, not by `tokenizers`, which tracks every character's offset and takes five times as long.
-        words = [text]
-        for pattern in self._patterns:
-            words = [word for piece in words for word in pattern.split(piece) if word]
-        return [token for word in words for token in self._encode_word(word)]
+        text = unicodedata.normalize(self._normal_form, text) if self._normal_form else text
+        return [token for word in _cut(text, self._patterns) for token in self._encode_word(word)]
 
     def _merge(self, word: str) -> list[int]:
-        merged = self._model.tokenize(word.encode().decode("latin-1").translate(ALPHABET))
-        return [token.id for token in merged if token.id < self._size]
+        spelled = word.encode().decode("latin-1").translate(ALPHABET)
+        pieces = _cut(spelled, self._byte_patterns) if self._byte_patterns else [spelled]
+        return [
+            token.id for piece in pieces for token in self._model.tokenize(piece) if token.id < self._size
+        ]
+
+
+def _cut(text: str, patterns: list[regex.Pattern[str]]) -> list[str]:
+    """Give the matches of each pattern in turn, and the gaps between them."""
+    words = [text]
+    with time_limit(text) as timeout:
+        for pattern in patterns:
+            pieces, words, stride = words, [], pattern.groups + 1
+            for piece in pieces:
+                parts = pattern.split(piece, timeout=timeout)  # a gap, the match, any inner groups, and so on
+                words += filter(
+                    None, parts if stride == 2 else (x for i, x in enumerate(parts) if i % stride < 2)
+                )
+    return words

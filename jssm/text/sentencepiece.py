@@ -9,17 +9,17 @@ from jssm.text.vocabulary import Defaults, Vocabulary, by_words
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 
 
+def merge_scores(vocabulary: Vocabulary) -> dict[str, float]:
+    scores = vocabulary.per_token("scores", float, 0.0)
+    if len({s for s, kind in zip(scores, vocabulary.types, strict=True) if kind == TokenType.NORMAL}) == 1:
+        # Converting a tokenizer.json loses the scores. SentencePiece numbers tokens in their order.
+        scores = [-i for i in range(len(scores))]
+    return dict(zip(vocabulary.tokens, scores, strict=True))
+
+
 class SentencePiece:
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
-        scores = vocabulary.per_token("scores", float, 0.0)
-        if (
-            len({s for s, kind in zip(scores, vocabulary.types, strict=True) if kind == TokenType.NORMAL})
-            == 1
-        ):
-            # Converting a tokenizer.json loses the scores. SentencePiece numbers tokens in their order.
-            scores = [-i for i in range(len(scores))]
-        self._scores = dict(zip(vocabulary.tokens, scores, strict=True))
+        self._vocabulary, self._scores = vocabulary, merge_scores(vocabulary)
         self._encode = by_words(vocabulary.tokens, self._merge)
 
     @staticmethod

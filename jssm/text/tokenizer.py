@@ -9,9 +9,10 @@ from gguf import TokenType
 from jssm.errors import ModelError
 from jssm.formats.gguf.reader import Metadata
 from jssm.formats.gguf.splits import read_model_keys
-from jssm.formats.sources import Source
+from jssm.formats.sources import Locator, Source
 from jssm.text.chat import ChatTemplate
 from jssm.text.decoding import SCHEMES, SPECIAL_TYPES, Detokenizer
+from jssm.text.huggingface.reading import read_vocabulary
 from jssm.text.messages import Message
 
 MOST_SPECIAL = 1 << 15
@@ -24,7 +25,8 @@ class Tokenizer(Detokenizer):
         super().__init__(metadata)
         vocabulary = self.vocabulary
         if not vocabulary.tokens:
-            raise ModelError("this model has no vocabulary (tokenizer.ggml.tokens): give it token ids")
+            cause = vocabulary.key("absent", str, "tokenizer.ggml.tokens")
+            raise ModelError(f"this model has no vocabulary ({cause:.300}): give it token ids")
         if (kind := vocabulary.key("model", str)) not in SCHEMES:
             raise ModelError(f"key tokenizer.ggml.model is {kind!r}, but must be one of {', '.join(SCHEMES)}")
         self._scheme = SCHEMES[kind](vocabulary)
@@ -137,8 +139,9 @@ def _cut(part: str | int, spelling: str, token: int) -> list[str | int]:
 
 
 def load_tokenizer(source: Source, chat_template: str | None = None) -> Tokenizer:
-    """Read the tokenizer of a model file, or of a GGUF file that holds only a vocabulary.
+    """Read the tokenizer of a model's file or folder, or of a GGUF file that holds only a vocabulary.
 
     `chat_template` is the text of a Jinja template, to use in place of the file's.
     """
-    return Tokenizer(read_model_keys(source), chat_template)
+    folder = Locator().folder(source)
+    return Tokenizer(Metadata(read_vocabulary(folder)) if folder else read_model_keys(source), chat_template)

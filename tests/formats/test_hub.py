@@ -16,6 +16,8 @@ from jssm.formats.gguf.reader import read_header
 from jssm.formats.gguf.splits import read_model_header
 from jssm.formats.sources import Locator
 from tests.files import run_python, split
+from tests.folders import CONFIGS, shard, write_adapter, write_folder
+from tests.oracle import assert_same
 
 OLD, NEW = "a" * 40, "b" * 40
 NAME = "hf://owner/repo/small/demo-Q8_0.gguf"
@@ -27,6 +29,7 @@ def hub(tmp_path, monkeypatch, tiny):
     files |= {"mmproj-F16.gguf": DEMO, "README.md": DEMO}
     files |= {part.name.replace("model", "Q4_0/demo-Q4_0"): part for part in split(DEMO, tmp_path, 30)}
     state = types.SimpleNamespace(refs={"main": OLD, "v2": NEW}, downloads=[], refusals=0, on_download=dict)
+    state.files = files
 
     class Hub(http.server.BaseHTTPRequestHandler):
         def answer(self, status, contents=b"", **headers):
@@ -146,3 +149,34 @@ def test_a_name_that_leads_to_no_file(hub, tmp_path, name, message):
     with pytest.raises(jssm.ModelError, match=message):
         jssm.load(name)
     assert not hub.downloads
+
+
+def test_a_checkpoint_comes_from_one_commit_and_then_works_offline(hub, tmp_path):
+    folder = write_folder(tmp_path / "local", CONFIGS["mamba"])
+    adapter = write_adapter(tmp_path / "adapter", folder, ["in_proj"])
+    hub.files.update({path.name: path for path in shard(folder).iterdir()} | {"pytorch_model.bin": DEMO})
+    hub.files.update({f"tuned/{path.name}": path for path in adapter.iterdir()})
+    assert jssm.load_tokenizer("owner/repo").encode("the") == jssm.load_tokenizer(folder).encode("the")
+    assert not any("model" in file for _, file in hub.downloads)
+
+    hub.on_download = lambda: hub.refs.update(main=NEW)
+    assert_same(
+        jssm.load("owner/repo", lora="hf://owner/repo/tuned"), expected := jssm.load(folder, lora=adapter)
+    )
+    assert {(commit, file.endswith((".json", ".safetensors"))) for commit, file in hub.downloads} == {
+        (OLD, True)
+    }
+    hub.stop()
+    assert_same(jssm.load("owner/repo", lora=adapter), expected)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [("pytorch_model.bin", "a pickle"), ("model.safetensors", "'llama' is not supported")],
+)
+def test_a_checkpoint_is_refused_before_its_weights_are_downloaded(hub, tmp_path, weights, message):
+    (config := tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    hub.files.update({"other/config.json": config, f"other/{weights}": DEMO})
+    with pytest.raises(jssm.ModelError, match=message):
+        jssm.load("hf://owner/repo/other")
+    assert hub.downloads == [(OLD, "other/config.json")]

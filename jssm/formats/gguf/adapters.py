@@ -16,6 +16,7 @@ from jssm.formats.gguf.origin import TENSORS, origin_of, tensors_of
 from jssm.formats.gguf.reader import Header, Metadata, Tensor, read_header
 from jssm.formats.gguf.weights import placeholder_of
 from jssm.formats.gguf.writer import require_gguf_name, write_gguf
+from jssm.formats.huggingface.adapters import read_peft
 from jssm.formats.replacing import require_replaceable
 from jssm.formats.sources import Locator, Source
 from jssm.kernels import Matrix
@@ -33,13 +34,14 @@ from jssm.machine import to_host
 from jssm.model import Model
 
 Lora = Source | tuple[Source, float]
-"""An adapter's file, with its scale if that is not 1."""
+"""An adapter's file or folder, with its scale if that is not 1."""
 
 
 def with_adapters(abstract: Model, lora: Source | Iterable[Lora], locator: Locator) -> Model:
     """Add placeholders for each adapter's weights, after every check that it fits."""
     for source, scale in _with_scales(lora):
-        header = read_header(locator.locate(source))
+        folder = locator.folder(source)
+        header = read_peft(folder, abstract) if folder else read_header(locator.locate(source))
         try:
             abstract = attach(abstract, _read(header, abstract, scale))
             abstract = _blend_norms(abstract, header, scale)
@@ -48,22 +50,26 @@ def with_adapters(abstract: Model, lora: Source | Iterable[Lora], locator: Locat
     return abstract
 
 
-def save_adapter(path: Source, model: Model) -> None:
-    """Write the model's adapters as one GGUF adapter that has, at scale 1, the effect they have now."""
-    if not (adapted := adapters_of(model := to_host(model))):
+def joined_adapters(model: Model) -> tuple[float, dict[str, tuple[np.ndarray, np.ndarray]]]:
+    """Give an alpha, and for each adapted projection one a and b with the effect of all its adapters."""
+    if not (adapted := {name: to_host(some) for name, some in adapters_of(model).items()}):
         raise ValueError("this model has no adapter to save: load it with lora=, or use add_adapter")
-    require_gguf_name(path)
-    require_replaceable(path, "an adapter", lambda path: _is_adapter(read_header(path).metadata))
     first = next(iter(adapted.values()))[0]
-    alpha, arrays = float(np.float32(first.scale * first.b.shape[-1])), {}
+    alpha, pairs = float(np.float32(first.scale * first.b.shape[-1])), {}
     for name, adapters in adapted.items():
         scale = adapter_scale(alpha, sum(each.b.shape[-1] for each in adapters))
-        a, b = (
-            [each.a.to_array() for each in adapters],
-            [each.b.to_array() * (each.scale / scale) for each in adapters],
-        )
-        arrays[f"{name}.lora_a"] = np.concatenate(a, axis=-1 if name == EMBEDDING else -2)
-        arrays[f"{name}.lora_b"] = np.concatenate(b, axis=-1)
+        a = np.concatenate([each.a.to_array() for each in adapters], axis=-1 if name == EMBEDDING else -2)
+        b = np.concatenate([each.b.to_array() * (each.scale / scale) for each in adapters], axis=-1)
+        pairs[name] = a, b
+    return alpha, pairs
+
+
+def save_adapter(path: Source, model: Model) -> None:
+    """Write the model's adapters as one GGUF adapter that has, at scale 1, the effect they have now."""
+    alpha, pairs = joined_adapters(model := to_host(model))
+    require_gguf_name(path)
+    require_replaceable(path, "an adapter", lambda path: _is_adapter(read_header(path).metadata))
+    arrays = {f"{name}.lora_{x}": half for name in pairs for x, half in zip("ab", pairs[name], strict=True)}
     if norms := origin_of(model).adapted_norms:
         tensors = tensors_of(without_adapters(model))
         arrays |= {name: np.asarray(weight) for name, weight in tensors.items() if name in norms}

@@ -1,19 +1,17 @@
 """What an architecture asks of a file: checked keys, and placeholders that its tensors will fill."""
 
 import dataclasses
-import fnmatch
 import math
 from collections.abc import Mapping
 from types import EllipsisType
 from typing import Any
 
 from jssm.errors import ModelError
-from jssm.formats.gguf.packing import HELD_AS, READABLE, layout_of
+from jssm.formats.gguf.keys import LARGEST_SIZE, MOST_LAYERS, Keys
+from jssm.formats.gguf.packing import HELD_AS, READABLE, fitting_type, layout_of
 from jssm.formats.gguf.reader import Metadata, Tensor
 from jssm.kernels import Matrix
 from jssm.layers.linear import FusedLinear, Linear
-
-LARGEST_SIZE = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Placeholder:
     tensor: Tensor = dataclasses.field(compare=False)
     stored_shape: tuple[int, ...]
     shape: tuple[int, ...]  # in the model
-    converted: str | None = None  # a float type to read it as
+    converted: str | None = None  # a type to read it as
     blends: tuple[tuple["Placeholder", float], ...] = ()  # adapters' versions of it, each with its scale
 
     @property
@@ -44,7 +42,7 @@ def require_readable(name: str, tensor: Tensor) -> None:
         )
 
 
-class Checkpoint:
+class Checkpoint(Keys):
     """Key names here lack the architecture's prefix. Whatever is never asked for is refused by `finish`."""
 
     def __init__(
@@ -53,43 +51,14 @@ class Checkpoint:
         tensors: Mapping[str, Tensor],
         activation_bits: int = 16,
     ) -> None:
-        self.metadata, self.tensors, self.activation_bits = metadata, tensors, activation_bits
-        self.compute_dtype: str | None = None  # for every matmul but the routers' and the adapters'
         self.architecture: str = metadata.get("general.architecture", str)
+        super().__init__(metadata, f"{self.architecture}.")
+        self.tensors, self.activation_bits = tensors, activation_bits
+        self.matrix_type: str | None = None  # to round matrices to as they are read
+        self.compute_dtype: str | None = None  # for every matmul but the routers' and the adapters'
         self.notes: dict[str, str] = {}  # choices that the file leaves open, for `inspect`
         self.epsilon_keys: tuple[str, ...] = ("attention.layer_norm_rms_epsilon",)  # the first found counts
         self.left_out: set[str] = set()  # tensors that the file may hold and the model does without
-        self._asked: set[str] = set()
-
-    @property
-    def keys(self) -> dict[str, Any]:
-        prefix, values = f"{self.architecture}.", self.metadata.values
-        return {name.removeprefix(prefix): values[name] for name in values if name.startswith(prefix)}
-
-    def _ask(self, key: str) -> str:
-        self._asked.add(name := f"{self.architecture}.{key}")
-        return name
-
-    def key(self, key: str, kind: type, default: object = ...) -> Any:
-        return self.metadata.get(self._ask(key), kind, default)
-
-    def require(self, key: str, holds: object, needed: str) -> None:
-        if not holds:
-            name = self._ask(key)
-            raise ModelError(
-                f"key {name} is {self.metadata.values.get(name, 'missing')}, but must be {needed}"
-            )
-
-    def size(self, key: str, default: int | EllipsisType = ..., least: int = 1) -> int:
-        value = self.key(key, int, default)
-        self.require(key, value >= least, f"at least {least}")
-        self.require(key, value <= LARGEST_SIZE, f"at most {LARGEST_SIZE:,}")
-        return value
-
-    def positive(self, key: str, default: float | EllipsisType = ...) -> float:
-        value = self.key(key, float, default)
-        self.require(key, 0 < value < math.inf, "a positive number")
-        return float(value)
 
     def per_layer(self, key: str, default: int | EllipsisType = ...) -> list[int]:
         """Read a key that is one count for all layers, or a list of them."""
@@ -104,21 +73,6 @@ class Checkpoint:
         )
         return values
 
-    def factor(self, key: str, default: float = 1.0) -> float:
-        """Read a multiplier that is off if absent or 0."""
-        return self.positive(key) if self.key(key, float, 0) else default
-
-    def ignore(self, *patterns: str) -> None:
-        """Accept keys, which may have wildcards, that do not bear on the result."""
-        for pattern in patterns:
-            self._asked.update(map(self._ask, fnmatch.filter(self.keys, pattern)))
-
-    def refuse_other_keys(self, prefix: str = "") -> None:
-        """Refuse any key with this prefix that has not been asked for."""
-        for key, value in self.keys.items():
-            if key.startswith(prefix) and (name := f"{self.architecture}.{key}") not in self._asked:
-                raise ModelError(f"key {name} = {value!r:.60} is unexpected, and may change the arithmetic")
-
     def rewrite(self, keys: Mapping[str, object]) -> None:
         """Change keys, for what is asked next and for `save`."""
         self.metadata = self.metadata.updated(
@@ -128,7 +82,7 @@ class Checkpoint:
     @property
     def layer_count(self) -> int:
         count = self.size("block_count")
-        self.require("block_count", count <= 4096, "at most 4096")
+        self.require("block_count", count <= MOST_LAYERS, f"at most {MOST_LAYERS}")
         return count
 
     def keep_layers(self, count: int) -> None:
@@ -167,19 +121,20 @@ class Checkpoint:
         return self.array(name, *shape) if self.has(name) else None
 
     def matrix(self, name: str, *shape: int, sensitive: bool = False) -> Matrix:
-        """Ask for a matrix, or a stack of them, in its stored type.
+        """Ask for a matrix, or a stack of them, in its stored type or in `matrix_type`.
 
         A `sensitive` one never takes 8-bit inputs.
         """
         tensor = self._tensor(name, shape)
         if layout_of(tensor.type) and tensor.shape[-1] != shape[-1]:
             raise ModelError(f"tensor {name} has shape {tensor.shape}, but the metadata needs {shape}")
-        placeholder: Any = Placeholder(name, tensor, shape, shape)
+        converted = fitting_type(name, self.matrix_type, shape[-1]) if self.matrix_type else None
+        placeholder: Any = Placeholder(name, tensor, shape, shape, converted)
         bits, dtype = (
             16 if sensitive else self.activation_bits,
             None if placeholder.keeps_float32 else self.compute_dtype,
         )
-        return Matrix(placeholder, shape, layout_of(tensor.type), bits, dtype)
+        return Matrix(placeholder, shape, layout_of(placeholder.read_as), bits, dtype)
 
     def linear(self, stem: str, *shape: int, bias: bool = False, sensitive: bool = False) -> Linear:
         """Ask for `stem.weight` with any scale that the file has, and any bias if one is allowed."""

@@ -3,16 +3,27 @@
 from jssm.errors import ModelError
 
 AGAIN = "download it again"
-CONVERT = "use a GGUF file of this model, which llama.cpp's convert_hf_to_gguf.py makes"
+CONVERT = "use a GGUF file of this model, or its folder with config.json and safetensors"
+
+
+def failed_download(start: bytes) -> str | None:
+    """Say, by its first bytes, what a download left in place of a file of any kind."""
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not start:
+        return f"the file is empty: {AGAIN}"
+    if text.startswith(b"version https://git-lfs"):
+        return "this is a Git LFS pointer, not the model: run `git lfs pull`"
+    if text.startswith(b"<"):
+        return "this is a web page, not the model: download the file's own link, or use hf://"
+    return None if any(start) else f"the file starts with zeros, as an unfinished download does: {AGAIN}"
 
 
 def require_gguf(start: bytes) -> None:
     """Refuse, by its first bytes, a file that is not GGUF of a known version."""
-    version, text = int.from_bytes(start[4:8], "little"), start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    version = int.from_bytes(start[4:8], "little")
     if start.startswith(b"GGUF") and (version in (2, 3) or len(start) < 8):
         return
     kinds = [
-        (not start, f"the file is empty: {AGAIN}"),
         (start.startswith((b"GGUF\0\0", b"FUGG")), "the file is big-endian GGUF: use a little-endian copy"),
         (
             start.startswith(b"GGUF") and version < 2,
@@ -23,18 +34,9 @@ def require_gguf(start: bytes) -> None:
             f"the file is GGUF version {version}, and jssm reads 2 and 3: update jssm",
         ),
         (start.startswith((b"lmgg", b"fmgg", b"tjgg")), f"the file is in the old GGML format: {CONVERT}"),
-        (
-            text.startswith(b"version https://git-lfs"),
-            "this is a Git LFS pointer, not the model: run `git lfs pull`",
-        ),
-        (start[4:9] == b"\0\0\0\0{", f"this is a safetensors file: {CONVERT}"),
-        (
-            text.startswith(b"<"),
-            "this is a web page, not the model: download the file's own link, or use hf://",
-        ),
+        (start[4:9] == b"\0\0\0\0{", "this is a safetensors file: name the folder that holds it"),
+        (start.startswith(b"{"), "this is a JSON file: if it is a checkpoint's, name its folder"),
         (start.startswith((b"PK\3\4", b"\x80\2")), f"this is a PyTorch checkpoint or an archive: {CONVERT}"),
-        (not any(start), f"the file starts with zeros, as an unfinished download does: {AGAIN}"),
     ]
-    raise ModelError(
-        next((message for fits, message in kinds if fits), f"not a GGUF file: it starts with {start[:24]!r}")
-    )
+    other = failed_download(start) or f"not a GGUF file: it starts with {start[:24]!r}"
+    raise ModelError(next((message for fits, message in kinds if fits), other))

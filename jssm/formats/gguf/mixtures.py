@@ -1,9 +1,9 @@
 """Which tensor type each matrix has in a file that is named for one, such as Q4_K_M."""
 
 from jssm.formats.gguf.checkpoint import Checkpoint
-from jssm.formats.gguf.packing import HELD_AS, READABLE
+from jssm.formats.gguf.packing import HELD_AS, READABLE, fitting_type
 from jssm.formats.gguf.tensor_types import TENSOR_TYPES
-from jssm.formats.gguf.writer import WRITABLE, fitting_type
+from jssm.formats.gguf.writer import WRITABLE
 
 MIXTURES = {"Q4_K_M": "Q4_K", "Q5_K_M": "Q5_K"}
 """The main type of each mixture that gives some layers more bits. That type's name means the mixture too."""

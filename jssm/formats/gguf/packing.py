@@ -32,6 +32,16 @@ def layout_of(tensor_type: str) -> str | None:
     return TRANSCODINGS[tensor_type].layout_name if tensor_type in TRANSCODINGS else tensor_type
 
 
+def fitting_type(name: str, tensor_type: str, columns: int) -> str:
+    """Give the type itself if rows are whole blocks of it; else F16.
+
+    Routers stay F32. All as in llama.cpp.
+    """
+    if name.endswith("ffn_gate_inp.weight"):
+        return "F32"
+    return "F16" if columns % TENSOR_TYPES[tensor_type].block_weights else tensor_type
+
+
 def in_layout(tensor_type: str, rows: np.ndarray) -> tuple[str, np.ndarray]:
     """Give the name of the layout that holds a type, and the rows in it."""
     if not (transcode := TRANSCODINGS.get(tensor_type)):
@@ -67,11 +77,18 @@ def dequantize(tensor_type: str, rows: np.ndarray) -> np.ndarray:
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[tensor_type])
 
 
-def converted(tensor_type: str, rows: np.ndarray, float_type: str) -> np.ndarray:
-    """Give the bytes of the same weights as floats."""
-    if tensor_type == "F8_E4M3" and rows.shape[1] % 2 == 0:
-        return _pairs_of_f8(float_type).take(rows.view(np.uint16)).view(np.uint8)
-    return dequantize(tensor_type, rows).astype(FLOATS[float_type]).view(np.uint8)
+def quantize(tensor_type: str, floats: np.ndarray) -> np.ndarray:
+    """Give the bytes of these weights, rounded to a type."""
+    if tensor_type in FLOATS:
+        return np.ascontiguousarray(floats, FLOATS[tensor_type]).view(np.uint8)
+    return gguf.quantize(np.asarray(floats, np.float32), gguf.GGMLQuantizationType[tensor_type])
+
+
+def converted(tensor_type: str, rows: np.ndarray, new_type: str) -> np.ndarray:
+    """Give the bytes of the same weights in another type."""
+    if tensor_type == "F8_E4M3" and new_type in FLOATS and rows.shape[1] % 2 == 0:
+        return _pairs_of_f8(new_type).take(rows.view(np.uint16)).view(np.uint8)
+    return quantize(new_type, dequantize(tensor_type, rows))
 
 
 @functools.cache

@@ -1,11 +1,13 @@
 """Reading a GGUF file's header: its keys, and where its tensors lie."""
 
+import contextlib
 import dataclasses
 import math
 import mmap
 import struct
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import gguf
 import numpy as np
@@ -98,11 +100,11 @@ class _Parser:
         _, _, tensor_count, key_count = self._unpack("<4sIQQ")
         values: dict[str, Any] = {}
         types = {}
-        for _ in range(_limit(key_count, "keys")):
+        for _ in range(within_limit(key_count, "keys")):
             if (key := self._string().decode()) in values:
                 raise ModelError(f"key {key:.100} is listed twice: {AGAIN}")
             types[key], values[key] = self._value()
-        listed = [self._tensor() for _ in range(_limit(tensor_count, "tensors"))]
+        listed = [self._tensor() for _ in range(within_limit(tensor_count, "tensors"))]
 
         alignment = values.get("general.alignment", gguf.GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
@@ -124,7 +126,7 @@ class _Parser:
         if kind != Value.ARRAY:
             return (kind,), self._numbers(kind, 1)[0]
         item, count = self._unpack("<IQ")
-        self._items = _limit(self._items + count, "items in lists")
+        self._items = within_limit(self._items + count, "items in lists")
         if item == Value.ARRAY:
             raise ModelError("a key holds a list of lists, which no model has")
         return (kind, Value(item)), self._strings(count) if item == Value.STRING else self._numbers(
@@ -133,7 +135,7 @@ class _Parser:
 
     def _tensor(self) -> tuple[str, Tensor]:
         name, (rank,) = self._string().decode(), self._unpack("<I")
-        *sizes, kind, offset = self._unpack(f"<{_limit(rank, 'axes in a tensor')}QIQ")
+        *sizes, kind, offset = self._unpack(f"<{within_limit(rank, 'axes in a tensor')}QIQ")
         return name, Tensor(type_name(kind), tuple(reversed(sizes)), offset, self._path)
 
     def _numbers(self, kind: Value, count: int) -> list[object]:
@@ -143,7 +145,7 @@ class _Parser:
     def _string(self) -> bytes:
         (size,) = self._unpack("<Q")
         self._require_bytes(self._offset + size)
-        return self._take(_limit(size, "bytes in a string"))
+        return self._take(within_limit(size, "bytes in a string"))
 
     def _strings(self, count: int) -> list[str]:
         """Read many strings in a loop with no calls of ours, since a vocabulary has half a million."""
@@ -166,7 +168,7 @@ class _Parser:
 
     def _move_to(self, offset: int) -> None:
         self._require_bytes(offset)
-        self._offset = _limit(offset, "bytes of header")
+        self._offset = within_limit(offset, "bytes of header")
 
     def _require_bytes(self, end: int) -> None:
         if end > (size := len(self._data)):
@@ -175,7 +177,7 @@ class _Parser:
             )
 
 
-def _limit(count: int, what: str) -> int:
+def within_limit(count: int, what: str) -> int:
     if count > LIMITS[what]:
         raise ModelError(
             f"the file has {count:,} {what}, over the limit of {LIMITS[what]:,}: it is probably damaged"
@@ -183,24 +185,34 @@ def _limit(count: int, what: str) -> int:
     return count
 
 
+@contextlib.contextmanager
+def blaming(path: Source) -> Iterator[None]:
+    """Turn what goes wrong in reading a file into a `ModelError` that names it."""
+    try:
+        yield
+    except OSError as error:
+        raise ModelError(f"cannot read {path}: {error.strerror or error}") from error
+    except ModelError as error:
+        raise ModelError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is damaged ({error!s:.100}): {AGAIN}") from error
+
+
+def open_file(path: Path) -> BinaryIO:
+    if path.exists() and not path.is_file() and not path.is_dir():
+        raise ModelError("this is a pipe or a device: save the model as a file")
+    return path.open("rb")
+
+
 def read_header(source: Source) -> Header:
     """Read the header of a file on this machine."""
-    path = Path(source)
-    try:
+    with blaming(path := Path(source)):
         if path.is_dir():
             inside = [each.name for each in sorted(path.glob("*.gguf"))]
             raise ModelError(
                 f"this is a folder: {f'name a file in it, such as {inside[0]}' if inside else CONVERT}"
             )
-        if path.exists() and not path.is_file():
-            raise ModelError("this is a pipe or a device: save the model as a file")
-        with path.open("rb") as file:
+        with open_file(path) as file:
             require_gguf(file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 return _Parser(path, data).header()
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror or error}") from error
-    except ModelError as error:
-        raise ModelError(f"{path}: {error}") from None
-    except ValueError as error:
-        raise ModelError(f"{path} is damaged ({error!s:.100}): {AGAIN}") from error

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from jssm.formats.gguf.origin import Origin, origin_of, tensors_of
+from jssm.formats.gguf.packing import fitting_type
 from jssm.formats.gguf.reader import Metadata, Tensor, read_header
 from jssm.formats.gguf.weights import is_matrix, read_bytes
 from jssm.formats.gguf.writer import (
-    fitting_type,
     require_gguf_name,
     require_writable,
     stored_bytes,
@@ -29,10 +29,9 @@ def save(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
     Weights keep their values exactly, unless `matrix_type` ("Q8_0", say) names a type to round them to.
     It replaces only another model.
     """
-    require_gguf_name(path)
     if matrix_type:
         require_writable(matrix_type)
-    require_replaceable(path, "a GGUF model", _is_model)
+    require_model_path(path)
     model.require_weights()
     origin = origin_of(model)
     metadata = origin.vouched(*origin.arithmetic_keys, "tokenizer.")
@@ -52,6 +51,12 @@ def save(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
         )
 
     write_gguf(path, metadata, tensors | kept, contents)
+
+
+def require_model_path(path: Source) -> None:
+    """Refuse a path that a GGUF model should not be written to."""
+    require_gguf_name(path)
+    require_replaceable(path, "a GGUF model", _is_model)
 
 
 def _is_model(path: Path) -> bool:

@@ -72,7 +72,7 @@ def _allocate_parts(leaf: jax.ShapeDtypeStruct) -> dict[Index, np.ndarray]:
 
 def _fill(placeholder: Placeholder, first_row: int, rows: range, shards: list[_Shard]) -> None:
     """Unpack some rows, from the first block that any of the shards needs to the last."""
-    block = TENSOR_TYPES[placeholder.tensor.type].block_weights
+    block = max(TENSOR_TYPES[each].block_weights for each in (placeholder.tensor.type, placeholder.read_as))
     start = min(shard.columns.start for shard in shards) // block * block
     stop = -(-max(shard.columns.stop for shard in shards) // block) * block
     data = read_rows(placeholder, first_row + rows.start, first_row + rows.stop, range(start, stop))

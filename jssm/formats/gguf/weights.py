@@ -26,6 +26,14 @@ LEAST_GAP = 1 << 13
 """The fewest bytes of each row that are worth skipping, since disks read whole pages and each read costs."""
 
 
+class Computed(Tensor):
+    """A tensor that no file holds as it is."""
+
+    def rows(self, first: int, end: int, tensor_type: str) -> np.ndarray:
+        """Give the bytes of some rows in this type."""
+        raise NotImplementedError
+
+
 def reading_threads() -> concurrent.futures.Executor:
     return concurrent.futures.ThreadPoolExecutor(min(thread_count(), 8))
 
@@ -91,7 +99,9 @@ def read_array(placeholder: Placeholder) -> np.ndarray:
 
 
 def read_bytes(name: str, tensor: Tensor) -> np.ndarray:
-    return _bytes(name, tensor, [0], tensor.nbytes)
+    if isinstance(tensor, Computed):
+        return tensor.rows(0, math.prod(tensor.shape[:-1]), tensor.type)
+    return read_spans(name, tensor, [0], tensor.nbytes)
 
 
 def read_rows(placeholder: Placeholder, first: int, end: int, columns: range | None = None) -> np.ndarray:
@@ -100,20 +110,23 @@ def read_rows(placeholder: Placeholder, first: int, end: int, columns: range | N
     `columns` must be whole blocks.
     """
     name, tensor, columns = placeholder.name, placeholder.tensor, columns or range(placeholder.shape[-1])
+    if isinstance(tensor, Computed):
+        start, stop = (packing.row_bytes(placeholder.read_as, each) for each in (columns.start, columns.stop))
+        return np.ascontiguousarray(tensor.rows(first, end, placeholder.read_as)[:, start:stop])
     start, stop, size = (
         packing.row_bytes(tensor.type, each) for each in (columns.start, columns.stop, placeholder.shape[-1])
     )
     if size - (stop - start) >= LEAST_GAP:
-        rows = _bytes(name, tensor, range(first * size + start, end * size, size), stop - start)
+        rows = read_spans(name, tensor, range(first * size + start, end * size, size), stop - start)
     else:
-        whole = _bytes(name, tensor, [first * size], (end - first) * size).reshape(-1, size)
+        whole = read_spans(name, tensor, [first * size], (end - first) * size).reshape(-1, size)
         rows = np.ascontiguousarray(whole[:, start:stop])
     if placeholder.read_as == placeholder.tensor.type:
         return rows
     return packing.converted(placeholder.tensor.type, rows, placeholder.read_as)
 
 
-def _bytes(name: str, tensor: Tensor, starts: Sequence[int], size: int) -> np.ndarray:
+def read_spans(name: str, tensor: Tensor, starts: Sequence[int], size: int) -> np.ndarray:
     """Read so many bytes from each of these places in a tensor."""
     data = np.empty((len(starts), size), np.uint8)
     with tensor.path.open("rb", buffering=0) as file:

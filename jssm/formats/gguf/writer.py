@@ -35,16 +35,6 @@ def require_writable(tensor_type: str) -> None:
         raise ValueError(f"jssm cannot write matrices as {tensor_type}: choose from {', '.join(WRITABLE)}")
 
 
-def fitting_type(name: str, tensor_type: str, columns: int) -> str:
-    """Give the type itself if rows are whole blocks of it; else F16.
-
-    Routers stay F32. All as in llama.cpp.
-    """
-    if name.endswith("ffn_gate_inp.weight"):
-        return "F32"
-    return "F16" if columns % TENSOR_TYPES[tensor_type].block_weights else tensor_type
-
-
 def write_gguf(
     path: Source, metadata: Metadata, tensors: Mapping[str, Tensor], contents: Callable[[str], np.ndarray]
 ) -> None:

@@ -1,1 +1,1 @@
-"""The Hugging Face hub."""
+"""The Hugging Face hub, and checkpoints as transformers and PEFT save them."""

@@ -1,8 +1,10 @@
 """Files on the Hugging Face hub, by the names that people type. Retries are left to the hub's client."""
 
+import contextlib
 import dataclasses
 import re
 import urllib.parse
+from collections.abc import Iterator
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -10,6 +12,7 @@ from huggingface_hub import constants, errors, utils
 
 from jssm.errors import ModelError
 from jssm.formats.gguf.diagnosis import CONVERT
+from jssm.formats.sources import Folder
 
 _SUFFIXES = re.compile(r"(.+?)(?::([A-Za-z][\w.-]*))?(?:@((?!.*\.gguf$)[^/:@]+|refs/pr/\d+))?")
 _LATER_PART = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
@@ -29,18 +32,46 @@ class HubFile:
 
 def download(name: str, commits: dict[tuple[str, str], str]) -> HubFile:
     """`commits` keeps what each repository's revision stood for, so that later files come from there too."""
-    try:
+    with _downloading(name):
         repository, revision, file, tag = _parse(name)
-        pinned = commits.get((repository, revision), revision)
         if tag or not file.lower().endswith(".gguf"):
+            pinned = commits.get((repository, revision), revision)
             file = _choose(name, _list_files(repository, pinned), file, tag)
-        path = Path(hub.hf_hub_download(repository, file, revision=pinned))
+        return _fetch(repository, revision, file, commits)
+
+
+def folder(name: str, commits: dict[tuple[str, str], str]) -> Folder | None:
+    """List a repository, or a folder in one, and download nothing. A GGUF file's name gives None."""
+    with _downloading(name):
+        repository, revision, path, tag = _parse(name)
+        if tag or path.lower().endswith(".gguf"):
+            return None
+        listed = _list_files(repository, commits.get((repository, revision), revision))
+    prefix = f"{path}/".lstrip("/")
+    under = [file.removeprefix(prefix) for file in listed if file.startswith(prefix)]
+
+    def fetch(file: str) -> Path:
+        with _downloading(f"{file} of {name}"):
+            return _fetch(repository, revision, prefix + file, commits).path
+
+    # GGUF files count wherever they lie, so that `is_checkpoint` sees them.
+    return Folder(name, [file for file in under if "/" not in file or file.endswith(".gguf")], fetch)
+
+
+def _fetch(repository: str, revision: str, file: str, commits: dict[tuple[str, str], str]) -> HubFile:
+    path = Path(hub.hf_hub_download(repository, file, revision=commits.get((repository, revision), revision)))
+    commits[repository, revision] = commit = path.parents[file.count("/")].name  # the snapshot's folder
+    return HubFile(repository, commit, file, path)
+
+
+@contextlib.contextmanager
+def _downloading(name: str) -> Iterator[None]:
+    try:
+        yield
     except ModelError:
         raise
     except Exception as error:  # the client passes on those of its own libraries
         raise ModelError(f"cannot download {name}: {_cause(error)}") from error
-    commits[repository, revision] = commit = path.parents[file.count("/")].name  # the snapshot's folder
-    return HubFile(repository, commit, file, path)
 
 
 def _parse(name: str) -> tuple[str, str, str, str | None]:
