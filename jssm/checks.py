@@ -90,7 +90,7 @@ def _count(length: ArrayLike | None, steps: int) -> int:
 
 def _require_room(model: Model, state: State, count: int, starts: np.ndarray | None) -> None:
     """Refuse a document that its cache cannot take."""
-    cache = next((cache for each in state for cache in caches_of(each)), None)
+    cache = next((cache for each in state for cache in caches_of(each) if cache.capacity), None)
     if cache and cache.capacity and not is_traced(cache.position):
         firsts = [-np.max(np.asarray(cache.position)), *([] if starts is None else np.flatnonzero(starts))]
         if (longest := int(np.diff([*firsts, count]).max())) > cache.capacity:

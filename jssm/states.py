@@ -12,6 +12,7 @@ from jaxtyping import Array
 from jssm.forks import require_own_runtime
 from jssm.kernels import Cache
 from jssm.kernels.partitioning import as_auto
+from jssm.layers.attention import DEFAULT_CAPACITY, Attention
 from jssm.machine import beside, require_memory
 from jssm.model import Model, State, past_max_length
 from jssm.pytree import nodes_of
@@ -49,6 +50,8 @@ def init_state(
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 @with_auto_axes
 def _empty(model: Model, batch: int | None, capacity: int | None, dtype: np.dtype) -> State:
+    if len({layer.window for layer in nodes_of(model, Attention)}) > 1:
+        capacity = capacity or DEFAULT_CAPACITY  # or each would choose its own
     one = functools.partial(model.empty_state, capacity, dtype)
     return placed_beside(
         model.norm, one() if batch is None else jax.vmap(one, axis_size=batch)(), batch is not None
@@ -77,7 +80,7 @@ def as_state(state: object) -> State:
 
 
 def check_state(model: Model, state: State, batch: int | None = None, dtype: DTypeLike | None = None) -> None:
-    capacity = next((cache.keys.shape[-2] for cache in caches_of(state)), None)
+    capacity = slots_of(state) or None
     _require_precise(dtype := dtype or dtype_of(state))
     expected = abstract_state(model, batch, capacity, dtype)
     if jax.tree.structure(tuple(state)) != jax.tree.structure(expected):  # type: ignore[operator]
@@ -108,6 +111,11 @@ def caches_of(state: object) -> list[Cache]:
     return nodes_of(state, Cache)
 
 
+def slots_of(state: object) -> int:
+    """Count the slots of the largest cache, which is the capacity that the state was made with; or give 0."""
+    return max((cache.keys.shape[-2] for cache in caches_of(state)), default=0)
+
+
 def dtype_of(state: State) -> np.dtype:
     return first_array(state).dtype
 
@@ -129,10 +137,9 @@ def resized(state: State, like: State) -> State:
 
 def with_room(model: Model, state: State) -> State:
     """Give a state the default capacity, or the first multiple of it that is more than the state has."""
-    if not (caches := caches_of(state)):
+    if not (slots := slots_of(state)):
         return state
-    dtype, slots = first_array(state).dtype, caches[0].keys.shape[-2]
-    default = caches_of(abstract_state(model, None, None, dtype))[0].keys.shape[-2]
+    default = slots_of(abstract_state(model, None, None, dtype_of(state)))
     return _resized_for(model, state, (slots // default + 1) * default)
 
 

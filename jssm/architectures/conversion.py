@@ -23,8 +23,9 @@ from jssm.formats.huggingface.links import as_stack
 from jssm.formats.huggingface.saving import matrix_types, replacing_checkpoint, write_json, write_weights
 from jssm.formats.huggingface.settings import as_float32, read_json
 from jssm.formats.sources import Source, local_folder
-from jssm.lora import adapters_of
+from jssm.layers.linear import Linear
 from jssm.model import Model
+from jssm.pytree import nodes_of
 from jssm.text import Tokenizer
 from jssm.text.huggingface.reading import GENERATION
 from jssm.text.huggingface.writing import FILES, special_ids, write_tokenizer
@@ -74,7 +75,7 @@ def save_pretrained(path: Source, model: Model, *, matrix_type: str | None = Non
             f"a folder's matrix_type must be one of {', '.join(packing.FLOATS)}, not {matrix_type!r}"
         )
     model.require_weights()
-    if adapters_of(model):
+    if any(linear.adapters for linear in nodes_of(model, Linear)):
         raise ValueError(
             "a model's folder cannot hold adapters: merge them, or write them with save_peft_adapter"
         )

@@ -65,7 +65,7 @@ def bench(
 
 
 def _as_gguf(source: str) -> Path:
-    """Give a GGUF file for both programs to read. A checkpoint is converted, for as long as the command runs."""
+    """Give a GGUF file for both programs to read. A checkpoint is converted to a temporary one."""
     from jssm.architectures.conversion import convert
     from jssm.cache import cache_folder
     from jssm.formats.gguf.splits import read_model_header

@@ -101,7 +101,7 @@ def _check_text(tokenizer: "Tokenizer") -> None:
 def _state_sizes(state: "State") -> dict[str, str]:
     import jax
 
-    from jssm.states import caches_of
+    from jssm.states import caches_of, slots_of
 
     def size(tree: object) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if leaf.ndim)
@@ -109,8 +109,8 @@ def _state_sizes(state: "State") -> dict[str, str]:
     caches = caches_of(state)
     sizes = {"recurrent": f"{size(state) - size(caches):,} bytes"}
     if caches:
-        slots = caches[0].keys.shape[1]
-        limit = "its window" if caches[0].sliding else "the default capacity"
+        slots = slots_of(state)
+        limit = "its window" if all(cache.sliding for cache in caches) else "the default capacity"
         sizes["attention"] = (
             f"{size(caches):,} bytes at {limit} of {slots:,} tokens ({size(caches) // slots:,} each)"
         )

@@ -34,6 +34,7 @@ from jssm.states import (
     first_array,
     overflow,
     resized,
+    slots_of,
 )
 
 FORMAT, VERSION = "jssm state", "1"
@@ -75,10 +76,8 @@ def save_state(path: Source, model: Model, state: State | Snapshot) -> None:
     batch = len(first_array(state)) if operator.gt(*ranks) else None
     check_state(model, state, batch)
     state = _with_whole_histories(to_host(state), np.concatenate)
-    slots, filled = (
-        (caches[0].keys.shape[-2], int(np.max(caches_of(state)[0].position))) if caches else (0, 0)
-    )
-    if caches and filled > (caches[0].capacity or filled):
+    slots, filled = slots_of(state), int(np.max(caches_of(state)[0].position)) if caches else 0
+    if any(filled > (cache.capacity or filled) for cache in caches):
         raise ValueError(f"this state has run past its capacity of {slots} tokens, and holds no result")
     arrays = {name: np.asarray(leaf) for name, leaf in _named(state).items()}
     arrays |= {name: arrays[name][..., :filled, :] for name in arrays if name.endswith((".keys", ".values"))}

@@ -8,6 +8,7 @@ import faulthandler
 import json
 import random
 import resource
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +17,7 @@ import jssm
 from tests.folders import CONFIGS, PIECES, sentencepiece_model, shard, write_adapter, write_folder
 from tests.formats import fuzz as gguf_fuzz
 
+SECONDS = 10  # of a processor, for one mutation
 KINDS = "config", "bytes", "tokenizer", "tensors", "adapter"
 VALUES = [
     *gguf_fuzz.VALUES,
@@ -115,11 +117,8 @@ def fuzz(count, root, before_each=lambda: None):
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_DATA, (gguf_fuzz.MEMORY, gguf_fuzz.MEMORY))
+    faulthandler.register(signal.SIGPROF, chain=True)  # which ends the process
     with tempfile.TemporaryDirectory() as root:
-        outcomes = fuzz(
-            int(sys.argv[1]),
-            Path(root),
-            lambda: faulthandler.dump_traceback_later(gguf_fuzz.SECONDS, exit=True),
-        )
+        outcomes = fuzz(int(sys.argv[1]), Path(root), lambda: signal.setitimer(signal.ITIMER_PROF, SECONDS))
     print(*(f"{kind}: {count} {outcome}" for (kind, outcome), count in sorted(outcomes.items())), sep="\n")
     sys.exit(any("CRASHED" in outcome for _, outcome in outcomes))

@@ -60,6 +60,8 @@ def test_windowed_and_global_layers_in_the_engine_and_in_a_saved_state(folder_of
         (score,) = jssm.Engine(model).score([tokens])
     expected = jax.nn.log_softmax(logits)[np.arange(23), np.array(tokens[1:])]
     assert score.logprob == pytest.approx(float(expected.sum()), rel=1e-5)
+    with pytest.raises(ValueError, match="48 tokens exceed the capacity of 32"):
+        jssm.forward(model, state, tokens)
     jssm.save_state(tmp_path / "state", model, state)
     assert_same(jssm.load_state(tmp_path / "state", model), state)
 

@@ -57,8 +57,10 @@ def row_bytes(tensor_type: str, columns: int) -> int:
 def pack(tensor_type: str, rows: np.ndarray, panels: np.ndarray) -> None:
     """Fill `panels` from `rows`, the (rows, bytes) of a tensor."""
     tensor_type, rows = in_layout(tensor_type, rows)
-    if len(rows) % PANEL:
-        rows = np.pad(rows, ((0, -len(rows) % PANEL), (0, 0)))
+    # Rows that lie a multiple of 2 KiB apart evict each other from the cache, so they get a gap between them.
+    width, gap = rows.shape[1], 0 if rows.shape[1] % 2048 else 64
+    if len(rows) % PANEL or gap:
+        rows = np.pad(rows, ((0, -len(rows) % PANEL), (0, gap)))[:, :width]
     for in_rows, in_panels in _matching_words(tensor_type, rows, panels):
         in_panels[...] = in_rows
 

@@ -56,7 +56,8 @@ def pair_names(module: str, is_embedding: bool) -> tuple[str, ...]:
 def read_peft(folder: Folder, model: Model) -> Header:
     """Give an adapter's tensors under GGUF's names, with each module's own scale folded into its b."""
     assert model.origin
-    values, links, arrays = read_json(folder, CONFIG), links_of(model), {}
+    values, links = read_json(folder, CONFIG), links_of(model)
+    arrays: dict[str, np.ndarray] = {}
     with blaming(path := folder.fetch(CONFIG)):
         adapter = _Adapter(Settings(values))
     adapter.stored = read_tensors(folder, weight_files(folder, STEM))

@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from jssm.errors import ModelError
 from jssm.formats.gguf.origin import Origin
 from jssm.formats.gguf.reader import Tensor
@@ -33,10 +31,12 @@ def with_usual_names(stored: dict[str, Tensor], links: Links) -> dict[str, Tenso
 def _are_equal(head: Tensor, embedding: Tensor, name: str) -> bool:
     require_floats(name, embedding, embedding.shape, "config.json")
     size = math.prod(require_floats(HEAD, head, embedding.shape, "the embedding").shape)
-    runs = ((start, min(start + SLAB, size)) for start in range(0, size, SLAB))
+
+    def run(tensor: Tensor, start: int) -> bytes:
+        return read_floats(HEAD, tensor, start, min(start + SLAB, size)).tobytes()
+
     return head.type == embedding.type and all(
-        np.array_equal(*(read_floats(HEAD, each, *run).view(np.uint8) for each in (head, embedding)))
-        for run in runs
+        run(head, i) == run(embedding, i) for i in range(0, size, SLAB)
     )
 
 

@@ -33,7 +33,7 @@ def described_config(model: Model) -> dict[str, Any]:
     keys = Keys(metadata, f"{architecture}.").keys
     keys |= {"vocab_size": model.vocabulary_size, "logit_scale": model.logit_divisor}
     keys["attention.sliding_window"] = max((x.window or 0 for x in nodes_of(model, Attention)), default=0)
-    keys |= {"ssm.dt_b_c_rms_epsilon": x.norms[0].eps for x in nodes_of(model, Mamba1) if x.norms}
+    keys["ssm.dt_b_c_rms_epsilon"] = next((x.norms[0].eps for x in nodes_of(model, Mamba1) if x.norms), None)
     return families.describe(architecture, keys, {each.name for each in origin.placeholders})
 
 

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -13,10 +13,12 @@ from jssm.formats.gguf.reader import Tensor
 from jssm.formats.gguf.weights import Computed
 from jssm.formats.huggingface.tensors import read_floats
 
+LOOKUPS = 1 << 16  # at once, so that their indices stay in cache
+
 
 @dataclasses.dataclass(frozen=True)
 class Link:
-    """A tensor as GGUF has it is `multipliers * theirs[order] + offset`. A vector's items count as its rows."""
+    """GGUF's tensor is `multipliers * theirs[order] + offset`. A vector's items count as its rows."""
 
     name: str  # in the checkpoint. With `{}` for its number, each expert has a tensor of its own
     half: int | None = None  # 0 or 1, if the checkpoint holds a gate above its up projection
@@ -53,7 +55,7 @@ class Link:
 
     def factors(self, rows: int) -> np.ndarray:
         """Give a column with the multiplier of each row."""
-        return np.repeat(np.float32(self.multipliers), self.parts or rows)[:, None]
+        return np.repeat(np.array(self.multipliers, np.float32), self.parts or rows)[:, None]
 
     def forward(self, theirs: np.ndarray, factors: np.ndarray) -> np.ndarray:
         floats = theirs.astype(np.float32)
@@ -100,26 +102,35 @@ class Linked(Computed):
         floats = read_floats(link.name, source, start, stop).reshape(-1, width)
         if link.zipped:
             floats = floats[order - order.min()]
-        if not link.is_exact:
-            factors = link.factors(height)[rows]
-            if floats.itemsize == 2 and tensor_type == "F16" and (factors == factors[0]).all():
-                return _as_f16(link, source.type, factors.item(0)).take(floats.view(np.uint16)).view(np.uint8)
-            floats = link.forward(floats, factors)
-        return packing.quantize(tensor_type, floats)
+        if link.is_exact:
+            return packing.quantize(tensor_type, floats)
+        factors = link.factors(height)[rows]
+        if floats.itemsize == 2 and tensor_type == "F16":  # so it is a matrix, which has only multipliers
+            return _multiplied(floats, factors).view(np.uint8)
+        return packing.quantize(tensor_type, link.forward(floats, factors))
+
+
+def _multiplied(floats: np.ndarray, factors: np.ndarray) -> np.ndarray:
+    """Multiply rows of 16-bit floats into F16, by tables. NumPy's casts take several times as long."""
+    result, step = np.empty(floats.shape, np.float16), max(LOOKUPS // floats.shape[1], 1)
+    edges = {*range(0, len(floats), step), *np.flatnonzero(np.diff(factors[:, 0])) + 1, len(floats)}
+    for first, end in itertools.pairwise(sorted(edges)):
+        products = _products(floats.dtype, factors.item(first))
+        products.take(floats[first:end].view(np.uint16), out=result[first:end], mode="wrap")
+    return result
 
 
 @functools.lru_cache(maxsize=32)
-def _as_f16(link: Link, source_type: str, factor: Any) -> np.ndarray:
-    """Tabulate the result for every weight of 16 bits, since NumPy converts them several times as slowly."""
-    every_weight = np.arange(1 << 16, dtype=np.uint16).view(packing.FLOATS[source_type])
+def _products(dtype: np.dtype, factor: float) -> np.ndarray:
+    every_weight = np.arange(1 << 16, dtype=np.uint16).view(dtype)
     with np.errstate(all="ignore"):
-        return link.forward(every_weight, np.float32(factor)).astype(np.float16)  # type: ignore[arg-type]
+        return (every_weight.astype(np.float32) * np.float32(factor)).astype(np.float16)
 
 
 def linked(link: Link, sources: tuple[Tensor, ...], shape: tuple[int, ...], is_matrix: bool) -> Tensor:
     """Give GGUF's tensor, in the narrowest type that suits it.
 
-    A matrix of 16 bits that has a multiplier becomes F16, which rounds the products 8 times as finely as BF16.
+    A matrix of 16 bits that has a multiplier becomes F16, which rounds products 8 times as finely as BF16.
     """
     types = {source.type for source in sources}
     own = types.pop() if len(types) == 1 and is_matrix else "F32"

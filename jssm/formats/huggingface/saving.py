@@ -40,7 +40,7 @@ PEFT_LACKS = {
 def replacing_checkpoint(path: Source, stem: str, stale: tuple[str, ...] = ()) -> Iterator[Path]:
     """Give a folder to write in, whose files move to `path` only if all goes well.
 
-    `path` must be new, empty, or hold weights of this `stem`. Those and the `stale` files go, and others stay.
+    `path` must be new, empty, or hold weights of this `stem`. They and `stale` files go, and others stay.
     """
     target = Path(path).expanduser().resolve()
     target.parent.stat()
@@ -86,7 +86,8 @@ def matrix_types(model: Model, links: Links, config: Mapping[str, Any]) -> dict[
 
 def write_weights(path: Path, model: Model, links: Links, types: Mapping[str, str]) -> None:
     """Write a safetensors file. Tensors that `types` leaves out are F32."""
-    weights, tensors, sources = tensors_of(model), {}, collections.defaultdict(list)
+    weights, sources = tensors_of(model), collections.defaultdict(list)
+    tensors: dict[str, Tensor] = {}
     for name, weight in weights.items():
         for expert, theirs in enumerate(links[name].names(weight.shape)):
             kind = types.get(name, "F32")

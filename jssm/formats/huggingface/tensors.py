@@ -41,8 +41,8 @@ def weight_files(folder: Folder, stem: str = "model") -> list[str]:
         raise ModelError(f"{folder.name} has {others[0]}, but neither {whole} nor {index}: {AGAIN}")
     if pickles := sorted(filter(_PICKLES.fullmatch, folder.files)):
         raise ModelError(
-            f"{folder.name} has its weights only in {pickles[0]}, a pickle, which could run any code. Use a copy "
-            "in safetensors, such as a repository that ends in -hf, or make one where you trust it: "
+            f"{folder.name} has its weights only in {pickles[0]}, a pickle, which could run any code. "
+            "Use a copy in safetensors, such as a repository that ends in -hf, or make one if you trust it: "
             "load it with transformers or PEFT, and call save_pretrained"
         )
     raise ModelError(f"{folder.name} has no {whole} or {index}: the checkpoint is incomplete")

@@ -114,9 +114,8 @@ def _lists(keys: Values, added: dict[int, Any], size: int) -> Values:
     most = min(size or MOST_TOKENS, MOST_TOKENS)
     if not tokens or min(tokens) < 0 or max(tokens) >= most or size > most:
         limit = f"the {size:,} of vocab_size in config.json" if size == most else f"the limit of {most:,}"
-        raise ModelError(
-            f"its ids go from {min(tokens, default=0)} to {max(tokens, default=0)}, and must be within {limit}"
-        )
+        span = f"{min(tokens, default=0):,} to {max(tokens, default=0):,}"
+        raise ModelError(f"its ids go from {span}, and must be within {limit}")
     ids = range(size or max(tokens) + 1)
     lists: Values = {"tokens": [tokens.get(i, f"[PAD{i}]") for i in ids]}
     "".join(lists["tokens"]).encode()  # refuses lone surrogates

@@ -82,7 +82,7 @@ def translate(values: Mapping[str, Any]) -> Translation:
 
 
 def describe(architecture: str, keys: Values, tensors: Collection[str]) -> Values:
-    """Give the nearest config for a GGUF model. Not every such model has one, so translate it back to check."""
+    """Give the nearest config for a GGUF model. Not all have one, so translate it back to check."""
     config = _DESCRIBERS[architecture](keys, tensors)
     classes = [FAMILIES[config["model_type"]].class_name]
     return {"architectures": classes, "tie_word_embeddings": "output.weight" not in tensors} | config

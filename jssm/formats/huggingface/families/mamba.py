@@ -76,8 +76,7 @@ def describe_mamba(keys: Values, tensors: Collection[str]) -> Values:
     config |= {"expand": max(inner // keys["embedding_length"], 1), "intermediate_size": inner}
     if not keys.get("ssm.dt_b_c_rms"):
         return config | {"model_type": "mamba"}
-    eps = keys.get("ssm.dt_b_c_rms_epsilon", keys[parts.EPS])
-    return config | {"model_type": "falcon_mamba", "mixer_rms_eps": eps}
+    return config | {"model_type": "falcon_mamba", "mixer_rms_eps": keys["ssm.dt_b_c_rms_epsilon"]}
 
 
 def describe_mamba2(keys: Values, tensors: Collection[str]) -> Values:

@@ -180,7 +180,7 @@ def attention_settings(keys: Mapping[str, Any]) -> Values:
 def rotary_settings(keys: Mapping[str, Any], **more: float) -> Values:
     factor = keys.get("rope.scaling.factor") if keys.get("rope.scaling.type") != "none" else None
     scaling = {"rope_type": "linear", "factor": factor} if factor else {"rope_type": "default"}
-    return {"rope_parameters": {"rope_theta": keys.get("rope.freq_base", 10000.0)} | scaling | more}
+    return {"rope_parameters": {"rope_theta": keys.get("rope.freq_base", 10000.0), **scaling, **more}}
 
 
 def dt_limit_settings(keys: Mapping[str, Any]) -> Values:
