@@ -37,7 +37,8 @@ MULTIPLIERS = {
 def write(shape: str, folder: Path) -> None:
     model = with_placeholders(file := RandomCheckpoint(configs()[shape], "BF16"))
     config = described_config(model) | (MULTIPLIERS if file.architecture == "falcon-h1" else {})
-    links, tensors = translate(config).links, {}
+    links = translate(config).links
+    tensors: dict[str, Tensor] = {}
     for each in origin_of(model).placeholders:
         tensor = Tensor("BF16", links[each.name].stored_shape(each.shape))
         tensors |= dict.fromkeys(links[each.name].names(each.shape), tensor)
@@ -55,7 +56,7 @@ def measure(folder: Path, matrix_type: str | None = None) -> None:
     jax.block_until_ready(load(folder, matrix_type=matrix_type))
     seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(
-        f"{size / 1e9:.2f} GB in {seconds:.2f} s, at {size / seconds / 1e9:.2f} GB/s; peak {peak / 1e9:.2f} GB"
+        f"{size / 1e9:.2f} GB in {seconds:.2f} s, {size / seconds / 1e9:.2f} GB/s; peak {peak / 1e9:.2f} GB"
     )
 
 

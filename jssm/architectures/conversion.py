@@ -1,6 +1,7 @@
 """From one kind of file to the other."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jssm.errors import ModelError
 from jssm.formats.gguf import packing
 from jssm.formats.gguf.checkpoint import Placeholder
 from jssm.formats.gguf.origin import origin_of, tensors_of
-from jssm.formats.gguf.reader import Metadata, Tensor
+from jssm.formats.gguf.reader import Header, Tensor
 from jssm.formats.gguf.saving import require_model_path
 from jssm.formats.gguf.weights import SLAB, read_array, read_rows, reading_threads
 from jssm.formats.gguf.writer import require_writable, write_gguf
@@ -28,15 +29,17 @@ from jssm.model import Model
 from jssm.pytree import nodes_of
 from jssm.text import Tokenizer
 from jssm.text.huggingface.reading import GENERATION
-from jssm.text.huggingface.writing import FILES, special_ids, write_tokenizer
+from jssm.text.huggingface.writing import FILES, generation_ids, has_vocabulary, write_tokenizer
 
 
-def convert(source: Source, path: Source, matrix_type: str | None = None) -> Metadata:
-    """Write a GGUF file, holding one tensor at a time, and give its keys."""
+def convert(source: Source, path: Source, matrix_type: str | None = None) -> Header:
+    """Write a GGUF file, holding one tensor at a time, and give its keys and tensors."""
     if matrix_type:
         require_writable(matrix_type)
     require_model_path(path)
     file = open_checkpoint(read_model(source))
+    if Path(path).expanduser().resolve() in {each.path.resolve() for each in file.tensors.values()}:
+        raise ValueError(f"{path} is the model to convert: choose another name")
     file.matrix_type = matrix_type
     origin = origin_of(with_placeholders(file))
     if file.metadata.get("tokenizer.ggml.tokens", list, []):
@@ -61,7 +64,7 @@ def convert(source: Source, path: Source, matrix_type: str | None = None) -> Met
     metadata = file.metadata.updated({"general.file_type": None} if matrix_type else {})
     with reading_threads() as threads:
         write_gguf(path, metadata, tensors, contents)
-    return metadata
+    return Header(Path(path), metadata, tensors)
 
 
 def save_pretrained(path: Source, model: Model, *, matrix_type: str | None = None) -> None:
@@ -81,23 +84,23 @@ def save_pretrained(path: Source, model: Model, *, matrix_type: str | None = Non
         )
     tensors_of(model)  # refuses a model whose layers have changed
     config, links = _config_and_links(model)
-    metadata = origin_of(model).vouched("tokenizer.")
-    tokenizer = Tokenizer(metadata) if "tokenizer.ggml.tokens" in metadata.values else None
     types = {name: matrix_type or own for name, own in matrix_types(model, links, config).items()}
     dtype = packing.FLOATS[min(types.values()) if len(set(types.values())) == 1 else "F32"]
-    # `auto_map` names code that is not in this folder.
-    config = {key: value for key, value in config.items() if key not in ("auto_map", "torch_dtype")}
-    ids: dict[str, Any] = {}
-    if tokenizer:
-        ids = {f"{name}_token_id": token for name, token in special_ids(tokenizer).items() if name != "unk"}
-        ids["eos_token_id"] = tokenizer.vocabulary.key("eos_token_ids", list, tokenizer.eos_id, of=int)
+    # `auto_map` names code that is not written here, which only PLaMo cannot do without.
+    dropped = "torch_dtype", *["auto_map"] * (config["model_type"] != "plamo2")
+    config = {key: value for key, value in config.items() if key not in dropped} | {"dtype": dtype.name}
+
+    metadata, old = origin_of(model).vouched("tokenizer."), local_folder(path)
+    tokenizer = Tokenizer(metadata) if "tokenizer.ggml.tokens" in metadata.values else None
+    ids = generation_ids(tokenizer) if tokenizer else {}
+    if old and has_vocabulary(old, metadata):
+        tokenizer = None  # the folder's own files say more than ours would
     with replacing_checkpoint(path, "model", FILES if tokenizer else ()) as folder:
         write_weights(folder / "model.safetensors", model, links, types)
-        write_json(folder / "config.json", ids | config | {"dtype": dtype.name})
+        write_json(folder / "config.json", ids | config)
         if tokenizer:
             write_tokenizer(folder, tokenizer)
-            generation = read_json(old, GENERATION, optional=True) if (old := local_folder(path)) else {}
-            write_json(folder / GENERATION, generation | ids)
+            write_json(folder / GENERATION, (read_json(old, GENERATION, optional=True) if old else {}) | ids)
 
 
 def _config_and_links(model: Model) -> tuple[dict[str, Any], Links]:

@@ -37,7 +37,7 @@ class ConfigOnly(Checkpoint):
 
 def read_folder(folder: Folder, build: Callable[[Checkpoint], Model]) -> Header:
     """Check a checkpoint against the model that `build` makes of its config, before any large download."""
-    if adapters.CONFIG in folder.files and "config.json" not in folder.files:
+    if adapters.CONFIG in folder.files and not any(file.startswith("model.") for file in folder.files):
         raise ModelError(f"{folder.name} is an adapter: give it as lora, beside the model that it adapts")
     config, files = read_json(folder, "config.json"), weight_files(folder)
     path = folder.fetch("config.json")
@@ -55,14 +55,9 @@ def read_folder(folder: Folder, build: Callable[[Checkpoint], Model]) -> Header:
     if HEAD in stored and model.head is None:
         translation, file, model = understand(config := config | {"tie_word_embeddings": False})
     tensors = link_tensors(stored, translation.links, origin_of(model), folder.name)
-    about = {
-        "general.type": "model",
-        "general.name": _name(folder),
-        families.SOURCE_CONFIG: json.dumps(config),
-    }
-    return Header(
-        path.parent, file.metadata.updated(about | read_vocabulary(folder, model.vocabulary_size)), tensors
-    )
+    keys = read_vocabulary(folder, model.vocabulary_size)
+    keys |= {"general.name": _name(folder), families.SOURCE_CONFIG: json.dumps(config)}
+    return Header(path.parent, file.metadata.updated(keys), tensors)
 
 
 def _name(folder: Folder) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 from collections.abc import Iterator
 
 import regex
@@ -27,6 +28,6 @@ def compile_pattern(pattern: str) -> regex.Pattern[str]:
 def time_limit(text: str) -> Iterator[float]:
     """Give the `timeout` for matching this text, which is many times what a sound pattern takes."""
     try:
-        yield SECONDS + len(text) / 1e5
+        yield (SECONDS + len(text) / 1e5) * (os.cpu_count() or 1)  # it counts the time of all our threads
     except TimeoutError:
         raise ModelError("a pattern in the model's files takes too long to match, and was stopped") from None

@@ -1,5 +1,6 @@
 """`gpt2`: byte-level BPE."""
 
+import contextlib
 import dataclasses
 import unicodedata
 from typing import Any
@@ -98,6 +99,7 @@ class BytePairs:
     def __init__(self, vocabulary: Vocabulary) -> None:
         rule = rule_of(vocabulary)
         self._normal_form = rule.normal_form
+        self._is_trusted = any(rule.patterns == known.patterns for known in _NAMES)
         self._patterns, self._byte_patterns = (
             [compile_pattern(f"({pattern})") for pattern in some]
             for some in (rule.patterns, rule.byte_patterns)
@@ -133,7 +135,11 @@ class BytePairs:
     def encode(self, text: str) -> list[int]:
         # Cut here, not by `tokenizers`, which tracks every character's offset and takes five times as long.
         text = unicodedata.normalize(self._normal_form, text) if self._normal_form else text
-        return [token for word in _cut(text, self._patterns) for token in self._encode_word(word)]
+        return [
+            token
+            for word in _cut(text, self._patterns, self._is_trusted)
+            for token in self._encode_word(word)
+        ]
 
     def _merge(self, word: str) -> list[int]:
         spelled = word.encode().decode("latin-1").translate(ALPHABET)
@@ -143,15 +149,16 @@ class BytePairs:
         ]
 
 
-def _cut(text: str, patterns: list[regex.Pattern[str]]) -> list[str]:
+def _cut(text: str, patterns: list[regex.Pattern[str]], is_trusted: bool = False) -> list[str]:
     """Give the matches of each pattern in turn, and the gaps between them."""
     words = [text]
-    with time_limit(text) as timeout:
+    with contextlib.nullcontext() if is_trusted else time_limit(text) as timeout:
         for pattern in patterns:
-            pieces, words, stride = words, [], pattern.groups + 1
-            for piece in pieces:
-                parts = pattern.split(piece, timeout=timeout)  # a gap, the match, any inner groups, and so on
-                words += filter(
-                    None, parts if stride == 2 else (x for i, x in enumerate(parts) if i % stride < 2)
-                )
+            words = [word for piece in words for word in _split(pattern, piece, timeout) if word]
     return words
+
+
+def _split(pattern: regex.Pattern[str], text: str, timeout: float | None) -> list[str]:
+    parts = pattern.split(text, timeout=timeout)  # a gap, the match, any groups within it, and so on
+    stride = pattern.groups + 1
+    return parts if stride == 2 else [part for i, part in enumerate(parts) if i % stride < 2]

@@ -84,6 +84,7 @@ def test_smollm2_answers_and_is_close_to_exact(tmp_path):
 
     model, tokens = jssm.load(path), jssm.load_tokenizer(path).encode(TEXT)
     assert tokens == tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+    assert tokens == jssm.load_tokenizer(folder).encode(TEXT)
     with jssm.kernels.forms("tuned"):
         _, logits = jax.jit(jssm.forward)(
             model, jssm.init_state(model, capacity=len(tokens)), np.array(tokens)

@@ -161,3 +161,31 @@ def test_a_gguf_file_is_quantized_on_the_way_in_too(tiny):
 def test_a_model_can_be_pickled(folder_of):
     model = jssm.load(folder_of("falcon_h1"))
     assert fingerprint(pickle.loads(pickle.dumps(model))) == fingerprint(model)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mamba", {"d_inner": 96, "n_layer": 2, "fused_add_norm": True, "time_step_scale": 1.0}),
+        (
+            "mamba2",
+            {"norm_before_gate": True, "rms_norm": True, "intermediate_size": 64, "time_step_rank": 2},
+        ),
+        ("jamba", {"sliding_window": None, "num_logits_to_keep": 1, "router_aux_loss_coef": 0.001}),
+        ("granitemoehybrid", {"init_method": "mup", "normalization_function": "rmsnorm"}),
+        ("falcon_h1", {"attn_layer_indices": None, "mamba_use_mlp": True, "mlp_expansion_factor": 8}),
+        (
+            "nemotron_h",
+            {"mamba_num_groups": 2, "mamba_state_dim": 8, "rms_norm_eps": 0.01, "rope_theta": 1e4},
+        ),
+        (
+            "plamo2",
+            {"linear_type": "fp8", "image_proj_type": "linear", "n_expert": None, "mamba_enabled": True},
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_leftovers_of_published_configs_change_nothing(folder_of, tmp_path, family, settings):
+    assert_same(
+        jssm.load(edited(folder_of(family), tmp_path / "copy", **settings)), jssm.load(folder_of(family))
+    )

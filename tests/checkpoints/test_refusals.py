@@ -27,6 +27,7 @@ A_LOG = "backbone.layers.1.mixer.A_log"
         ("mamba2", {"head_dim": 8}, "key head_dim is 8"),
         ("mamba2", {"n_groups": 3}, "group_count is 3, but must be a divisor of the 4 heads"),
         ("mamba2", {"time_step_limit": [2, 1]}, "key time_step_limit"),
+        ("jamba", {"attention_chunk_size": 64}, "key attention_chunk_size = 64 is unexpected"),
         ("jamba", {"sliding_window": 64}, "key sliding_window = 64 is unexpected"),
         ("granitemoehybrid", {"rope_scaling": {"rope_type": "yarn"}}, "key rope_type is yarn"),
         ("granitemoehybrid", {"layer_types": ["mamba"]}, "key layer_types"),

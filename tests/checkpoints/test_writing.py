@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 
 import chex
 import jax
@@ -13,7 +14,7 @@ from jssm.architectures.conversion import convert
 from jssm.cli import main
 from jssm.formats.gguf.fingerprint import fingerprint
 from jssm.formats.huggingface.families import SOURCE_CONFIG
-from tests.folders import CONFIGS, edited, floats_of, shard, stored_tensors
+from tests.folders import CONFIGS, edit_json, edited, floats_of, shard, stored_tensors
 from tests.oracle import assert_close, assert_same, error
 
 
@@ -62,6 +63,7 @@ def test_a_window_that_was_overridden_is_saved(folder_of, tmp_path):
 def test_only_a_checkpoint_is_replaced_and_only_by_a_whole_one(folder_of, tiny, tmp_path):
     folder, model = shard(edited(folder_of("mamba2"), tmp_path / "old")), jssm.load(folder_of("mamba"))
     (folder / "notes.txt").write_text("mine")
+    (folder / "chat_template.jinja").write_text("{{ another_models }}")
     (folder / "generation_config.json").write_text('{"temperature": 0.5, "eos_token_id": 7}')
     before = contents(folder)
     for bad, message in [
@@ -80,7 +82,7 @@ def test_only_a_checkpoint_is_replaced_and_only_by_a_whole_one(folder_of, tiny, 
 
     jssm.save_pretrained(folder, model)
     assert [name for name in contents(folder) if name.startswith("model")] == ["model.safetensors"]
-    assert (folder / "notes.txt").read_text() == "mine"
+    assert ((folder / "notes.txt").read_text(), jssm.load_tokenizer(folder).chat_template) == ("mine", None)
     generation = json.loads((folder / "generation_config.json").read_text())
     assert (generation["temperature"], generation["eos_token_id"]) == (0.5, 0)
 
@@ -115,6 +117,29 @@ def test_llama_cpp_runs_converted_files(conformance, tmp_path):
         assert peer.tokenize(text.encode()) == jssm.load_tokenizer(folder).encode(text)
 
 
+@pytest.mark.parametrize("family", CONFIGS)
+def test_convert_says_when_llama_cpp_will_not_load_its_file(folder_of, tmp_path, family):
+    llama_cpp, path = pytest.importorskip("llama_cpp"), str(tmp_path / "model.gguf")
+    result = CliRunner().invoke(
+        main, ["convert", "-m", str(folder_of(family)), "-o", path, "--matrix-type", "Q8_0"]
+    )
+    assert result.exit_code == 0
+    if re.search(r"llama\.cpp (runs|does not run)", result.stderr):
+        with pytest.raises(ValueError, match="Failed to load"):
+            llama_cpp.Llama(path, verbose=False)
+    else:
+        (peer := llama_cpp.Llama(path, logits_all=True, verbose=False, n_threads_batch=1)).eval([1, 2, 3])
+        assert peer.scores[:3].std() > 0
+
+
+def test_saving_over_its_own_folder_leaves_the_tokenizer_files(folder_of, tmp_path):
+    folder = edited(folder_of("mamba"), tmp_path / "copy")
+    edit_json(folder / "tokenizer_config.json", model_max_length=7)
+    jssm.save_pretrained(folder, model := scaled(jssm.load(folder), 2))
+    assert json.loads((folder / "tokenizer_config.json").read_text())["model_max_length"] == 7
+    assert_close(floats_of(jssm.load(folder)), floats_of(model), 1e-6)
+
+
 def test_the_commands(folder_of, tmp_path):
     def run(*arguments):
         return CliRunner().invoke(main, list(map(str, arguments)))
@@ -123,6 +148,7 @@ def test_the_commands(folder_of, tmp_path):
     converted = run("convert", "-m", folder, "-o", path, "--matrix-type", "q8_0")
     assert "llama.cpp does not, so they may differ: mamba2.ssm.time_step_min" in converted.stderr
     assert_same(jssm.load(path), jssm.load(folder, matrix_type="Q8_0"))
+    assert "is the model to convert" in run("convert", "-m", path, "-o", path).stderr
     assert "2 LimitedMamba2" in run("inspect", "-m", folder).stdout
     assert (
         "promises another format" in run("convert", "-m", folder, "-o", folder / "model.safetensors").stderr

@@ -141,6 +141,7 @@ def test_a_busy_hub_is_asked_again_and_one_out_of_reach_leaves_the_cache(hub, na
         ("owner/repo", "does not name a file.*\n  Q4_0/.*\n  demo-BF16.gguf\n  demo.F16.gguf\n  small/.*$"),
         ("https://huggingface.co/owner/repo/tree/main/small", "these:\n  small/demo-Q8_0.gguf$"),
         ("models/typo.gguf", "cannot read models/typo.gguf"),
+        ("hf://owner/repo/model.safetensors", "name the repository or the folder"),
         ("cache/typo", "cannot read cache/typo"),
     ],
 )

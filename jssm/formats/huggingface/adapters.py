@@ -9,6 +9,7 @@ import numpy as np
 from jssm.errors import ModelError
 from jssm.formats.gguf import packing
 from jssm.formats.gguf.checkpoint import Placeholder
+from jssm.formats.gguf.origin import origin_of
 from jssm.formats.gguf.reader import Header, Metadata, Tensor, blaming
 from jssm.formats.gguf.weights import Computed
 from jssm.formats.huggingface.configs import links_of
@@ -24,15 +25,8 @@ CONFIG, STEM = "adapter_config.json", "adapter_model"
 MERGE = "merge it with PEFT's merge_and_unload, and load the result"
 
 _HARMLESS = (
-    *(
-        "_*",
-        "*_version",
-        "auto_mapping",
-        "base_model_name_or_path",
-        "revision",
-        "task_type",
-        "inference_mode",
-    ),
+    *("_*", "*_version", "auto_mapping", "base_model_name_or_path", "revision", "task_type"),
+    "inference_mode",
     *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "loftq_config"),
     # The tensors show what these chose.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
@@ -55,14 +49,13 @@ def pair_names(module: str, is_embedding: bool) -> tuple[str, ...]:
 
 def read_peft(folder: Folder, model: Model) -> Header:
     """Give an adapter's tensors under GGUF's names, with each module's own scale folded into its b."""
-    assert model.origin
-    values, links = read_json(folder, CONFIG), links_of(model)
+    origin, values, links = origin_of(model), read_json(folder, CONFIG), links_of(model)
     arrays: dict[str, np.ndarray] = {}
     with blaming(path := folder.fetch(CONFIG)):
         adapter = _Adapter(Settings(values))
     adapter.stored = read_tensors(folder, weight_files(folder, STEM))
-    for each in model.origin.placeholders:
-        if each.name in model.origin.projections and each.name in links:
+    for each in origin.placeholders:
+        if each.name in origin.projections and each.name in links:
             arrays |= adapter.pair(each, links[each.name])
         elif "_norm" in each.name and each.name in links:
             arrays |= adapter.norm(each, links[each.name])
@@ -72,7 +65,7 @@ def read_peft(folder: Folder, model: Model) -> Header:
         )
     keys = {"general.type": "adapter", "adapter.type": "lora", "adapter.lora.alpha": adapter.alpha}
     tensors: dict[str, Tensor] = {name: _InMemory("F32", x.shape, array=x) for name, x in arrays.items()}
-    architecture = model.origin.metadata.values["general.architecture"]
+    architecture = origin.metadata.values["general.architecture"]
     return Header(path.parent, Metadata({"general.architecture": architecture} | keys), tensors)
 
 
@@ -80,16 +73,14 @@ class _Adapter:
     def __init__(self, config: Settings) -> None:
         config.only("peft_type", "LORA")
         config.only("bias", "none")
-        config.only(
-            "init_lora_weights", True, False, "gaussian", "eva", "orthogonal"
-        )  # others change the base
+        # The other initializations change the base model's weights too.
+        config.only("init_lora_weights", True, False, "gaussian", "eva", "orthogonal")
         self.alpha, self._is_stabilized = config.positive("lora_alpha", 8.0), config.flag("use_rslora")
         self._rank_of = _by_module(config, "rank_pattern", Settings.size, config.size("r", 8))
         self._alpha_of = _by_module(config, "alpha_pattern", Settings.positive, self.alpha)
         # Each variant of LoRA, such as DoRA, has a setting that is empty unless it is used.
-        config.ignore(
-            *_HARMLESS, *(key for key, value in config.keys.items() if not value and key.isidentifier())
-        )
+        unused = [key for key, value in config.keys.items() if not value and key.isidentifier()]
+        config.ignore(*_HARMLESS, *unused)
         config.refuse_other_keys(advice=f": {MERGE}")
         self.stored: dict[str, Tensor] = {}
         self.used: set[str] = set()
@@ -118,9 +109,8 @@ class _Adapter:
     def norm(self, weight: Placeholder, link: Link) -> dict[str, np.ndarray]:
         if bare(link.name) not in self.stored:
             return {}
-        theirs = self._read(bare(link.name), link.stored_shape(weight.shape)).reshape(
-            as_stack(weight.shape)[1:]
-        )
+        theirs = self._read(bare(link.name), link.stored_shape(weight.shape))
+        theirs = theirs.reshape(as_stack(weight.shape)[1:])
         return {weight.name: link.forward(theirs, link.factors(len(theirs))).reshape(weight.shape)}
 
     def _read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -143,13 +133,9 @@ def _by_module[T](
     def value_of(module: str) -> T:
         names = module, f"model.{module}", f"backbone.{module}"
         with time_limit(module) as timeout:
-            return next(
-                (
-                    x
-                    for pattern, x in values
-                    if any(pattern.fullmatch(name, timeout=timeout) for name in names)
-                ),
-                usual,
-            )
+            for pattern, value in values:
+                if any(pattern.fullmatch(name, timeout=timeout) for name in names):
+                    return value
+        return usual
 
     return value_of

@@ -108,6 +108,8 @@ def _list_files(repository: str, revision: str) -> list[str]:
 
 def _choose(name: str, files: list[str], path: str, tag: str | None) -> str:
     """Give the one model whose name ends in the quantization `tag`, among those under `path`."""
+    if path.endswith(".safetensors"):
+        raise ModelError(f"{name} is a safetensors file: name the repository or the folder that holds it")
     if path in files:
         return path
     under = [

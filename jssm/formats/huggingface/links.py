@@ -63,9 +63,10 @@ class Link:
             return -np.exp(floats) if self.is_log else floats * factors + np.float32(self.offset)
 
     def backward(self, ours: np.ndarray) -> np.ndarray:
-        """Undo the arithmetic on a float32 stack of (rows, columns), whose rows stay in GGUF's order."""
+        """Undo the arithmetic on a stack of (rows, columns), whose rows stay in GGUF's order."""
         if self.is_exact:
             return ours
+        ours = np.asarray(ours, np.float32)
         return (
             np.log(-ours) if self.is_log else (ours - np.float32(self.offset)) / self.factors(ours.shape[1])
         )

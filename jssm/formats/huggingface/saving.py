@@ -99,11 +99,17 @@ def write_weights(path: Path, model: Model, links: Links, types: Mapping[str, st
     def floats(name: str) -> np.ndarray:
         kind = stored_type(weights[name])
         stored = np.ascontiguousarray(stored_bytes(borrow_on_host(weights[name]), kind)).view(np.uint8)
-        return links[name].backward(packing.dequantize(kind, stored).reshape(as_stack(weights[name].shape)))
+        values = (
+            stored.view(packing.FLOATS[kind]) if kind in packing.FLOATS else packing.dequantize(kind, stored)
+        )
+        return links[name].backward(values.reshape(as_stack(weights[name].shape)))
 
     def contents(theirs: str) -> np.ndarray:
         halves = [(links[name], floats(name)[experts]) for name, experts in sources[theirs]]
-        count, rows, columns = halves[0][1].shape
+        link, first = halves[0]
+        if link.half is None and not link.zipped:
+            return first
+        count, rows, columns = first.shape
         whole = np.empty((count, rows * len(halves), columns), np.float32)
         for link, half in halves:
             whole[:, link.order(rows)] = half

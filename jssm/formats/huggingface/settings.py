@@ -21,12 +21,17 @@ Table = Mapping[str, tuple[str, int | float]]
 """For some of GGUF's keys, the setting that holds the same number, and its default."""
 
 
-def read_small_file(path: Path) -> bytes:
+def read_limited(path: Path) -> bytes:
     with open_file(path) as file:
         contents = file.read(LARGEST_FILE + 1)
     if len(contents) > LARGEST_FILE:
         raise ModelError(f"the file is over the limit of {LARGEST_FILE:,} bytes")
-    if problem := failed_download(contents[:64]):
+    return contents
+
+
+def read_small_file(path: Path) -> bytes:
+    """Read a file that is neither empty nor markup, unless its download failed."""
+    if problem := failed_download((contents := read_limited(path))[:64]):
         raise ModelError(problem)
     return contents
 

@@ -1,15 +1,15 @@
 """Gathering a checkpoint's tokenizer files into the keys that a GGUF file would have."""
 
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 from gguf import TokenType
 
 from jssm.errors import ModelError
-from jssm.formats.gguf.reader import LIMITS, blaming
+from jssm.formats.gguf.reader import LIMITS, Metadata, blaming
 from jssm.formats.huggingface.families import FAMILIES
 from jssm.formats.huggingface.sentencepiece import read_sentencepiece
-from jssm.formats.huggingface.settings import Settings, as_float32, read_json, read_small_file
+from jssm.formats.huggingface.settings import Settings, as_float32, read_json, read_limited, read_small_file
 from jssm.formats.sources import Folder
 from jssm.text.huggingface.tokenizer_json import UnsupportedError, Values, read_tokenizer_json
 
@@ -18,6 +18,7 @@ ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
 
 VOCABULARIES = "tokenizer.json", "tokenizer.model", "tokenizer.jsonl"
 TEMPLATE, GENERATION = "chat_template.jinja", "generation_config.json"
+TOKENIZER_CONFIG, SPECIAL_TOKENS = "tokenizer_config.json", "special_tokens_map.json"
 MOST_TOKENS = LIMITS["items in lists"] // 4  # each is in four lists
 
 
@@ -34,33 +35,40 @@ def read_vocabulary(folder: Folder, size: int = 0) -> Values:
             keys = _read(file, read_small_file(path), family.pre_tokenizer if family else "default")
         except UnsupportedError as error:
             return _absent(f"jssm cannot use {file}, since {error}")
-    about = read_json(folder, "special_tokens_map.json", optional=True)
-    about |= {
-        k: v for k, v in read_json(folder, "tokenizer_config.json", optional=True).items() if v is not None
-    }
-    with blaming(f"{folder.name}/tokenizer_config.json"):
-        settings = Settings(about)
-        keys["added"] = {int(i): x for i, x in settings.key("added_tokens_decoder", dict, {}).items()} | keys[
-            "added"
-        ]
-        spellings = {role: _spelling(settings, f"{name}_token") for role, name in ROLES.items()}
-        add_bos, template = settings.key("add_bos_token", bool, None), _template(settings)
+    about = _read_tokenizer_config(folder)
     with blaming(path):
-        keys |= _lists(keys, keys.pop("added"), size)
-    ends = [
-        config.get("eos_token_id"),
-        read_json(folder, GENERATION, optional=True).get("eos_token_id"),
-    ]
-    first = keys.pop("first")
-    keys |= _special_ids(keys, spellings | {"bos": spellings["bos"] or first}, config, ends)
-    keys["add_bos_token"] = (first is not None or file == "tokenizer.model") if add_bos is None else add_bos
+        keys |= _lists(keys, about.added | keys.pop("added"), size)
+
+    first, generation = keys.pop("first"), read_json(folder, GENERATION, optional=True)
+    spellings = about.spellings | {"bos": about.spellings["bos"] or first}
+    keys |= _special_ids(keys, spellings, config, [each.get("eos_token_id") for each in (config, generation)])
+    usually_adds_bos = first is not None or file == "tokenizer.model"
+    keys["add_bos_token"] = usually_adds_bos if about.add_bos is None else about.add_bos
+    values = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    return Metadata({}).updated(values | {"tokenizer.chat_template": about.template}).values
+
+
+class _TokenizerConfig(NamedTuple):
+    added: dict[int, Any]
+    spellings: dict[str, str | None]  # by role
+    add_bos: bool | None
+    template: str | None
+
+
+def _read_tokenizer_config(folder: Folder) -> _TokenizerConfig:
+    older, newer = (read_json(folder, file, optional=True) for file in (SPECIAL_TOKENS, TOKENIZER_CONFIG))
+    template = None
     if TEMPLATE in folder.files:
-        with blaming(path := folder.fetch(TEMPLATE)), path.open("rb") as opened:
-            template = opened.read(LIMITS["bytes in a string"]).decode("utf-8-sig")
-    values = {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | {
-        "tokenizer.chat_template": template
-    }
-    return {key: value for key, value in values.items() if value is not None}
+        with blaming(path := folder.fetch(TEMPLATE)):
+            template = read_limited(path).decode("utf-8-sig")
+    with blaming(f"{folder.name}/{TOKENIZER_CONFIG}"):
+        settings = Settings(older | Settings(newer).keys)
+        return _TokenizerConfig(
+            added={int(i): token for i, token in settings.key("added_tokens_decoder", dict, {}).items()},
+            spellings={role: _spelling(settings, f"{name}_token") for role, name in ROLES.items()},
+            add_bos=settings.key("add_bos_token", bool, None),
+            template=template or _template(settings),
+        )
 
 
 def _absent(reason: str) -> Values:

@@ -1,5 +1,6 @@
 """Writing a vocabulary as the tokenizer files of a checkpoint."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -7,18 +8,43 @@ import tokenizers
 from gguf import TokenType
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
+from jssm.errors import ModelError
+from jssm.formats.gguf.reader import Metadata
 from jssm.formats.huggingface.saving import write_json
+from jssm.formats.sources import Folder
 from jssm.text.byte_pairs import rule_of
-from jssm.text.huggingface.reading import ROLES, TEMPLATE, VOCABULARIES
+from jssm.text.huggingface.reading import (
+    ROLES,
+    SPECIAL_TOKENS,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    VOCABULARIES,
+    read_vocabulary,
+)
 from jssm.text.sentencepiece import SPACE, merge_scores
 from jssm.text.tokenizer import Tokenizer
 from jssm.text.vocabulary import Vocabulary
 
-FILES = *VOCABULARIES, TEMPLATE, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+FILES = *VOCABULARIES, TEMPLATE, TOKENIZER_CONFIG, SPECIAL_TOKENS, "added_tokens.json"
 """All that a folder's tokenizer may consist of."""
 
 
-def special_ids(tokenizer: Tokenizer) -> dict[str, int]:
+def has_vocabulary(folder: Folder, metadata: Metadata) -> bool:
+    """Say whether a folder's tokenizer files give exactly these keys."""
+    with contextlib.suppress(ModelError):
+        return read_vocabulary(folder) == {
+            k: v for k, v in metadata.values.items() if k.startswith("tokenizer.")
+        }
+    return False
+
+
+def generation_ids(tokenizer: Tokenizer) -> dict[str, object]:
+    """Give the settings that tell transformers how a text starts, ends and is padded."""
+    ids = {f"{name}_token_id": token for name, token in _special_ids(tokenizer).items() if name != "unk"}
+    return ids | {"eos_token_id": tokenizer.vocabulary.key("eos_token_ids", list, tokenizer.eos_id, of=int)}
+
+
+def _special_ids(tokenizer: Tokenizer) -> dict[str, int]:
     """Give the ids of special tokens, by transformers' names for their roles."""
     ids = {name: tokenizer.vocabulary.special_id(role) for role, name in ROLES.items()}
     return {
@@ -30,7 +56,7 @@ def special_ids(tokenizer: Tokenizer) -> dict[str, int]:
 
 def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     vocabulary = tokenizer.vocabulary
-    settings = {f"{name}_token": vocabulary.tokens[i] for name, i in special_ids(tokenizer).items()}
+    settings = {f"{name}_token": vocabulary.tokens[i] for name, i in _special_ids(tokenizer).items()}
     if vocabulary.key("model", str) == "plamo2":
         rows = zip(
             vocabulary.tokens, vocabulary.per_token("scores", float, 0.0), vocabulary.types, strict=True
@@ -41,7 +67,7 @@ def write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     else:
         _as_library_tokenizer(tokenizer).save(str(folder / "tokenizer.json"))
         about = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False}
-    write_json(folder / "tokenizer_config.json", settings | about)
+    write_json(folder / TOKENIZER_CONFIG, settings | about)
     if tokenizer.chat_template:
         (folder / TEMPLATE).write_bytes(tokenizer.chat_template.encode())
 

@@ -55,7 +55,8 @@ HARMLESS = (
     *("router_aux_loss_coef", "z_loss_coefficient"),
     # How PyTorch is to compute the same function, and what it is to return.
     *("dtype", "torch_dtype", "residual_in_fp32", "mamba_ssm_cache_dtype", "attn_implementation"),
-    *("use_cache", "use_mamba_kernels", "use_*mambapy", "use_associative_scan", "chunk_size", "*_chunk_size"),
+    *("use_cache", "use_mamba_kernels", "use_*mambapy", "use_associative_scan"),
+    *("chunk_size", "mamba_chunk_size"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "is_decoder"),
     *("num_logits_to_keep", "chunk_size_feed_forward", "torchscript", "is_encoder_decoder"),
     # Defaults for generation.

@@ -144,7 +144,7 @@ def rotary(config: Settings, head_dim: int, partial: bool = False) -> Values:
         share = rope.positive("partial_rotary_factor", 0.5)
     else:
         share = min(each.only("partial_rotary_factor", 1) for each in (config, rope))
-    keys = {
+    keys: Values = {
         "rope.freq_base": rope.positive("rope_theta", config.positive("rope_theta", 10000.0)),
         "rope.dimension_count": int(head_dim * share),
     }
@@ -179,8 +179,9 @@ def attention_settings(keys: Mapping[str, Any]) -> Values:
 
 def rotary_settings(keys: Mapping[str, Any], **more: float) -> Values:
     factor = keys.get("rope.scaling.factor") if keys.get("rope.scaling.type") != "none" else None
-    scaling = {"rope_type": "linear", "factor": factor} if factor else {"rope_type": "default"}
-    return {"rope_parameters": {"rope_theta": keys.get("rope.freq_base", 10000.0), **scaling, **more}}
+    rope: Values = {"rope_type": "linear", "factor": factor} if factor else {"rope_type": "default"}
+    rope["rope_theta"] = keys.get("rope.freq_base", 10000.0)
+    return {"rope_parameters": rope | more}
 
 
 def dt_limit_settings(keys: Mapping[str, Any]) -> Values:
