@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 import jssm
+from jssm.text.huggingface.writing import write_tokenizer
 from tests.folders import CONFIGS, PIECES, sentencepiece_model, shard, write_adapter, write_folder
 from tests.formats import fuzz as gguf_fuzz
 
@@ -76,9 +77,8 @@ def checkpoints(root):
     for name in ("jamba", "plamo2", "mamba2"):
         (shard(folders[name]) / "tokenizer.json").unlink()
         (folders[name] / "tokenizer.model").write_bytes(sentencepiece_model(PIECES))
-    jssm.save_pretrained(
-        folders["mamba2"], jssm.load(folders["mamba2"])
-    )  # SentencePiece's as a tokenizer.json
+    (folders["mamba2"] / "tokenizer.model").rename(root / "tokenizer.model")
+    write_tokenizer(folders["mamba2"], jssm.load_tokenizer(root))  # SentencePiece's as a tokenizer.json
     (folders["plamo2"] / "tokenizer.model").unlink()
     (folders["plamo2"] / "tokenizer.jsonl").write_text("\n".join(map(json.dumps, PIECES)))
     return folders

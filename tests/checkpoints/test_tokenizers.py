@@ -83,9 +83,7 @@ def test_special_tokens_and_templates(folder):
     added = {"300": {"content": "<|done|>", "special": True}, "320": {"content": "[PAD]", "special": True}}
     templates = [{"name": "tools", "template": "{{ 1 }}"}, {"name": "default", "template": "{{ 2 }}"}]
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added, chat_template=templates)
-    edit_json(
-        folder / "config.json", bos_token_id=5, eos_token_id=5
-    )  # a class's defaults, and an ordinary token
+    edit_json(folder / "config.json", bos_token_id=5, eos_token_id=5)  # stale: it is an ordinary token
     (folder / "generation_config.json").write_text('{"eos_token_id": [0, 300]}')
     tokenizer = jssm.load_tokenizer(folder)
     assert (len(tokenizer), tokenizer.bos_id, tokenizer.end_ids) == (320, 0, {0, 300})

@@ -27,9 +27,7 @@ class Link:
     parts: tuple[int, ...] = ()
     offset: float = 0.0
     is_log: bool = False  # the checkpoint holds log(-A)
-    reshape: tuple[int, ...] | None = (
-        None  # from the model's shape to the checkpoint's, where 0 keeps an axis
-    )
+    reshape: tuple[int, ...] = ()  # to the checkpoint's shape, in which 0 stands for the rows
 
     @property
     def is_exact(self) -> bool:
