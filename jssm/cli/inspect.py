@@ -20,17 +20,16 @@ if TYPE_CHECKING:
 @options.model
 @options.sliding_window
 def inspect(model: str | None, sliding_window: int | None) -> None:
-    """Check that a model file has all that `generate` needs, and describe it, without reading its weights."""
+    """Check that a model has all that `generate` needs, and describe it, without reading its weights."""
     import jax
 
-    from jssm.architectures import open_checkpoint, with_placeholders
+    from jssm.architectures import open_checkpoint, read_model, with_placeholders
     from jssm.formats.gguf.packing import READABLE
-    from jssm.formats.gguf.splits import read_model_header
     from jssm.formats.gguf.weights import abstract_weights
     from jssm.states import init_state
     from jssm.text import Tokenizer
 
-    header = read_model_header(options.model_or_demo(model))
+    header = read_model(options.model_or_demo(model))
     # The rest of a file is still checked, as if such tensors were floats.
     unreadable = {name: each for name, each in header.tensors.items() if each.type not in READABLE}
     stand_ins = {name: dataclasses.replace(each, type="F16") for name, each in unreadable.items()}
@@ -102,7 +101,7 @@ def _check_text(tokenizer: "Tokenizer") -> None:
 def _state_sizes(state: "State") -> dict[str, str]:
     import jax
 
-    from jssm.states import caches_of
+    from jssm.states import caches_of, slots_of
 
     def size(tree: object) -> int:
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if leaf.ndim)
@@ -110,8 +109,8 @@ def _state_sizes(state: "State") -> dict[str, str]:
     caches = caches_of(state)
     sizes = {"recurrent": f"{size(state) - size(caches):,} bytes"}
     if caches:
-        slots = caches[0].keys.shape[1]
-        limit = "its window" if caches[0].sliding else "the default capacity"
+        slots = slots_of(state)
+        limit = "its window" if all(cache.sliding for cache in caches) else "the default capacity"
         sizes["attention"] = (
             f"{size(caches):,} bytes at {limit} of {slots:,} tokens ({size(caches) // slots:,} each)"
         )
