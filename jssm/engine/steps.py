@@ -20,6 +20,7 @@ from jssm.layers.attention import Attention
 from jssm.layers.base import Mixer, MixerState, Norm, Stream
 from jssm.layers.experts import Experts
 from jssm.layers.feed_forward import FeedForward
+from jssm.layers.limited import LimitedMamba2
 from jssm.layers.mamba1 import Mamba1
 from jssm.layers.mamba2 import Mamba2
 from jssm.layers.parallel import Parallel
@@ -172,7 +173,7 @@ class _EachPiece:
         return each_piece(self.mixer, pool, u, pieces, self.init_state(1, u.dtype))
 
 
-RECURRENT, OTHERS = (Mamba1, Mamba2, Plamo2Mamba), (Attention, FeedForward, Experts)
+RECURRENT, OTHERS = (Mamba1, Mamba2, LimitedMamba2, Plamo2Mamba), (Attention, FeedForward, Experts)
 """The mixers that take `Pieces`."""
 
 
