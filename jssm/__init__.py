@@ -19,6 +19,7 @@ __lazy_modules__ = [
     "jssm.pytree",
     "jssm.states",
     "jssm.text",
+    "jssm.weights",
 ]
 
 import jssm.analysis as analysis
@@ -36,11 +37,12 @@ from jssm.formats.sources import DEMO
 from jssm.formats.states import load_state, save_state
 from jssm.kernels.sampling import Sampling
 from jssm.layers.linear import Adapter
-from jssm.lora import add_adapter
+from jssm.lora import add_adapter, merge_adapters
 from jssm.model import Model
 from jssm.pytree import combine, partition
 from jssm.states import init_state
 from jssm.text import load_tokenizer
+from jssm.weights import parameters, with_parameters
 
 __all__ = [
     "DEMO",
@@ -59,6 +61,8 @@ __all__ = [
     "load",
     "load_state",
     "load_tokenizer",
+    "merge_adapters",
+    "parameters",
     "partition",
     "prefill",
     "sample",
@@ -66,4 +70,5 @@ __all__ = [
     "save_adapter",
     "save_state",
     "step",
+    "with_parameters",
 ]

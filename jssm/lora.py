@@ -1,18 +1,25 @@
 """LoRA adapters on a model's projections."""
 
 import dataclasses
+import functools
 import math
+import re
 from collections.abc import Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import PRNGKeyArray
+from jax.typing import DTypeLike
+from jaxtyping import Array, PRNGKeyArray
 
 from jssm.forks import require_own_runtime
 from jssm.kernels import Matrix
+from jssm.kernels.partitioning import on_any_mesh
+from jssm.kernels.shapes import einsum
 from jssm.layers.linear import Adapter, Linear
+from jssm.machine import require_memory
 from jssm.model import Model
-from jssm.pytree import map_nodes, nodes_of
+from jssm.pytree import map_nodes, named_nodes, nodes_of
+from jssm.weights import packed_like
 
 EMBEDDING = "token_embd.weight"
 
@@ -22,8 +29,9 @@ def add_adapter(
 ) -> Model:
     """Give the model with a new adapter to train, which at first changes nothing.
 
-    `targets` are projections as GGUF names them: "ssm_in" for every layer's, or "blk.3.ssm_in". By default
-    they are all those of the layers, apart from routers.
+    `targets` are parts of projections' names, in `parameters` or in GGUF: "in_proj" or "ssm_in" for every
+    layer's, and "blocks.3.mixer.in_proj" or "blk.3.ssm_in" for one. By default they are all those of the
+    layers, apart from routers.
     """
     require_own_runtime()
     if rank < 1:
@@ -32,7 +40,9 @@ def add_adapter(
     if targets is None:
         chosen = [name for name in named if name.startswith("blk.") and "ffn_gate_inp" not in name]
     else:
-        chosen = [name for target in targets for name in _matching(named, target)]
+        paths = dict(zip(named, named_nodes(model, Linear), strict=True))
+        targets = [targets] if isinstance(targets, str) else targets
+        chosen = [name for target in targets for name in _matching(paths, target)]
     for name, part in zip(chosen, jax.random.split(key, len(chosen)), strict=True):
         a, b = adapter_shapes(name, named[name], rank)
         drawn = jax.random.normal(part, a, jnp.float32) / math.sqrt(a[-1])
@@ -40,6 +50,45 @@ def add_adapter(
             Matrix.from_array(drawn), Matrix.from_array(jnp.zeros(b, jnp.float32)), adapter_scale(alpha, rank)
         )
     return attach(model, adapters)
+
+
+def merge_adapters(model: Model, dtype: DTypeLike = jnp.float32) -> Model:
+    """Give the model with each adapter added into its matrix, W + scale b a, for `save` to write as one file.
+
+    Those matrices are then floats of `dtype`, and the others stay as they are.
+    """
+    model.require_weights()
+    if jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16):
+        raise ValueError(f"dtype must be float32 or bfloat16, not {jnp.dtype(dtype)}")
+    if model.embedding.adapters and model.head is None:
+        raise ValueError(
+            "this model's head is its embedding, whose adapter does not touch the head, so one matrix cannot "
+            "hold both: keep the adapter in a file of its own"
+        )
+    count = sum(math.prod(each.shape) for each in nodes_of(model, Linear) if each.adapters)
+    size = count * jnp.dtype(dtype).itemsize // (model.mesh.size if model.mesh else 1)
+    require_memory(size, "the merged matrices", "pass dtype=jnp.bfloat16, or keep the adapter apart")
+
+    def merged(linear: Linear) -> Linear:
+        if not linear.adapters:
+            return linear
+        array = _merged_array(linear, is_embedding=linear is model.embedding, dtype=jnp.dtype(dtype))
+        return dataclasses.replace(linear, weight=packed_like(linear.weight, array), adapters=())
+
+    origin = model.origin and dataclasses.replace(model.origin, adapted_norms=frozenset())
+    return dataclasses.replace(map_nodes(merged, model, Linear), origin=origin)
+
+
+@functools.partial(jax.jit, static_argnames=("is_embedding", "dtype"))
+@on_any_mesh
+def _merged_array(linear: Linear, *, is_embedding: bool, dtype: DTypeLike) -> Array:
+    product = "dr,vr->vd" if is_embedding else "...or,...ri->...oi"
+    change = sum(
+        each.scale * einsum(product, each.b.to_array(), each.a.to_array()) for each in linear.adapters
+    )
+    if linear.scale is not None:  # which multiplies the matrix, and not the adapters
+        change /= linear.scale.reshape(*linear.shape[:-2], 1, 1)
+    return (linear.weight.to_array() + change).astype(dtype)
 
 
 def adapters_of(model: Model) -> dict[str, tuple[Adapter, ...]]:
@@ -67,10 +116,13 @@ def projections_by_name(model: Model) -> dict[str, Linear]:
     return dict(zip(model.origin.projections, nodes_of(model, Linear), strict=True))
 
 
-def _matching(names: Iterable[str], target: str) -> list[str]:
-    if found := [name for name in names if f".{name}".endswith(f".{target}.weight")]:
+def _matching(paths: Mapping[str, str], target: str) -> list[str]:
+    """Give the projections that have the target within their GGUF name, or within the path beside it."""
+    if found := [name for name, path in paths.items() if f".{target}." in f".{name}. .{path}.weight."]:
         return found
-    raise ValueError(f"the model has no projection called {target!r}")
+    layer = re.compile(r"^(blk\.\d+|blocks\.\d+\.mixer)\.|\.weight$")
+    choices = dict.fromkeys(f"{layer.sub('', path)} ({layer.sub('', name)})" for name, path in paths.items())
+    raise ValueError(f"the model has no projection called {target!r}: choose from {', '.join(choices)}")
 
 
 def attach(model: Model, adapters: Mapping[str, Adapter]) -> Model:

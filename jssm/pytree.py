@@ -71,6 +71,16 @@ def nodes_of[T](tree: object, kind: type[T]) -> list[T]:
     return [node for node in found if isinstance(node, kind)]
 
 
+def named_nodes[T](tree: object, kind: type[T]) -> dict[str, T]:
+    """Give the nodes that `nodes_of` lists by their paths, such as "blocks.0.mixer"."""
+    found = jax.tree.leaves_with_path(tree, lambda node: isinstance(node, kind))
+    return {dotted(path): node for path, node in found if isinstance(node, kind)}
+
+
+def dotted(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
 def map_nodes[T, Tree](change: Callable[[T], object], tree: Tree, kind: type[T]) -> Tree:
     """Replace each node that `nodes_of` lists."""
     return jax.tree.map(

@@ -8,7 +8,6 @@ Gutenberg. The end of each is held out.
 """
 
 import collections
-import dataclasses
 import functools
 import itertools
 import re
@@ -16,13 +15,11 @@ import struct
 import tempfile
 import time
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import rdata
@@ -30,8 +27,6 @@ import rdata
 import jssm
 from jssm.architectures.synthetic import write_random
 from jssm.formats.configs import Config
-from jssm.layers.recurrent import SSM
-from jssm.pytree import map_nodes
 from jssm.text.byte_pairs import ALPHABET
 
 SHAPE = Config(
@@ -97,31 +92,23 @@ def learn_merges(text: str, wanted: int) -> list[str]:
     return merges
 
 
-def with_decays(model: jssm.Model, change: Callable[[jax.Array], jax.Array]) -> jssm.Model:
-    return map_nodes(lambda ssm: dataclasses.replace(ssm, a=change(ssm.a)), model, SSM)
-
-
-def as_model(parameters: jssm.Model) -> jssm.Model:
-    """Training moves log(-a), so that no decay can turn into growth."""
-    return with_decays(parameters, lambda log_a: -jnp.exp(log_a))
-
-
-def loss(parameters: jssm.Model, state: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
-    state, logits = jax.vmap(jssm.forward, (None, 0, 0))(as_model(parameters), state, tokens[:, :-1])
+def loss(parameters: Any, model: jssm.Model, state: Any, tokens: jax.Array) -> tuple[jax.Array, Any]:
+    model = jssm.with_parameters(model, parameters)
+    state, logits = jax.vmap(jssm.forward, (None, 0, 0))(model, state, tokens[:, :-1])
     return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(), state
 
 
 def train(model: jssm.Model, corpus: np.ndarray, steps: int) -> jssm.Model:
-    parameters = with_decays(model, lambda a: jnp.log(-a))
+    parameters = jssm.parameters(model)
     schedule = optax.warmup_cosine_decay_schedule(0, 3e-3, steps // 20, steps, 1e-4)
-    matrices = jax.tree.map(lambda leaf: leaf.ndim == 3, parameters)
+    matrices = {name: name.endswith(".weight") and x.ndim == 2 for name, x in parameters.items()}
     optimizer = optax.chain(
         optax.clip_by_global_norm(1), optax.adamw(schedule, b2=0.95, weight_decay=0.2, mask=matrices)
     )
 
     @functools.partial(jax.jit, donate_argnums=(0, 1, 2))
-    def update(parameters: Any, moments: Any, state: Any, tokens: jax.Array) -> Any:
-        (value, state), gradients = jax.value_and_grad(loss, has_aux=True)(parameters, state, tokens)
+    def update(parameters: Any, moments: Any, state: Any, model: jssm.Model, tokens: jax.Array) -> Any:
+        (value, state), gradients = jax.value_and_grad(loss, has_aux=True)(parameters, model, state, tokens)
         changes, moments = optimizer.update(gradients, moments, parameters)
         return optax.apply_updates(parameters, changes), moments, state, value
 
@@ -133,10 +120,10 @@ def train(model: jssm.Model, corpus: np.ndarray, steps: int) -> jssm.Model:
                 random.integers(len(corpus) - 4 * LENGTH, size=BATCH),
             )
         tokens = corpus[starts[:, None] + step % 4 * LENGTH + np.arange(LENGTH + 1)]
-        parameters, moments, state, value = update(parameters, moments, state, tokens)
+        parameters, moments, state, value = update(parameters, moments, state, model, tokens)
         if step % 50 == 0:
             print(f"step {step}: loss {value:.3f}, {time.perf_counter() - started:.0f} s", flush=True)
-    return as_model(parameters)
+    return jssm.with_parameters(model, parameters)
 
 
 @click.command(help=__doc__)
