@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
@@ -55,9 +56,12 @@ class Block:
     def __call__(
         self, state: MixerState, h: Stream, segments: Segments, recompute: bool | None = None
     ) -> tuple[MixerState, Stream]:
-        if recompute is False:
-            return self.apply(state, h, segments)
-        return jax.checkpoint(type(self).apply, prevent_cse=bool(recompute))(self, state, h, segments)
+        return recomputed(type(self).apply, recompute)(self, state, h, segments)
+
+
+def recomputed[**P, T](function: Callable[P, T], recompute: bool | None) -> Callable[P, T]:
+    """Have a backward pass run a block's function again, as `Model.recompute` says."""
+    return function if recompute is False else jax.checkpoint(function, prevent_cse=bool(recompute))
 
 
 @pytree

@@ -1,11 +1,12 @@
 """Time gradients and tracing, for docs/performance.md.
 
-    python scripts/benchmark_analysis.py state tuning trace
+    python scripts/benchmark_analysis.py state tuning trace texts
     python scripts/benchmark_analysis.py inputs --transformers-python other-venv/bin/python
 
 transformers needs an environment of its own, with torch, since it takes an older `tokenizers` than jssm.
 """
 
+import collections
 import concurrent.futures
 import dataclasses
 import itertools
@@ -74,6 +75,26 @@ def trace(shape: str, rounds: int) -> str:
     return f"{seconds['traced'] / seconds['plain']:.2f}x a plain prefill"
 
 
+def many_texts(shape: str, count: int, rounds: int) -> str:
+    """Record every block's residual for texts of 4 to 400 tokens, beside prefill of prompts of 512."""
+    model, random = load(shape), np.random.default_rng(0)
+    lengths = np.clip(random.lognormal(3.3, 0.8, count), 4, 400).astype(int)
+    texts = [random.integers(model.vocabulary_size, size=length) for length in lengths]
+    prompts = np.resize(np.concatenate(texts), (-(-lengths.sum() // 512), 512))
+    state = jssm.init_state(model, capacity=512)
+
+    def record(texts: list[np.ndarray]) -> None:
+        collections.deque(analysis.run_texts(model, texts, "residual"), maxlen=0)
+
+    def prefill(prompts: np.ndarray) -> None:
+        for prompt in prompts:
+            jssm.prefill(model, state, prompt)[1].block_until_ready()
+
+    seconds = in_turn({"record": timed(record, texts), "prefill": timed(prefill, prompts)}, rounds)
+    ours, plain = lengths.sum() / seconds["record"], prompts.size / seconds["prefill"]
+    return f"{ours:.0f} tokens/s over {lengths.sum():,} tokens, {ours / plain:.0%} of prefill's {plain:.0f}"
+
+
 def input_gradient(shape: str, python: str, rounds: int) -> str:
     config, script = configs()[shape], Path(__file__).with_name("peer_transformers.py")
     described = json.dumps([config.architecture, config.vocabulary_size, config.keys, thread_count()])
@@ -94,10 +115,13 @@ def input_gradient(shape: str, python: str, rounds: int) -> str:
 
 
 @click.command(help=__doc__)
-@click.argument("suites", type=click.Choice(["state", "tuning", "trace", "inputs"]), nargs=-1, required=True)
+@click.argument(
+    "suites", type=click.Choice(["state", "tuning", "trace", "texts", "inputs"]), nargs=-1, required=True
+)
 @click.option("--transformers-python", default="python", show_default=True)
 @click.option("--rounds", default=3, show_default=True)
-def main(suites: tuple[str, ...], transformers_python: str, rounds: int) -> None:
+@click.option("--texts", "text_count", default=2000, show_default=True, help="For the suite of that name.")
+def main(suites: tuple[str, ...], transformers_python: str, rounds: int, text_count: int) -> None:
     if "state" in suites:
         print("state, mamba2-130m:", state_gradient(rounds), flush=True)
     for is_lora, recompute in itertools.product((True, False), (None, True)) if "tuning" in suites else ():
@@ -105,6 +129,8 @@ def main(suites: tuple[str, ...], transformers_python: str, rounds: int) -> None
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             result = process.submit(tuning_step, is_lora, recompute, rounds).result()
         print(f"tuning, {'LoRA' if is_lora else 'all weights'}, {recompute=}:", result, flush=True)
+    for shape in ("mamba2-130m", "granite-4.0-h-350m") if "texts" in suites else ():
+        print(f"texts, {shape}:", many_texts(shape, text_count, rounds), flush=True)
     for shape in ("mamba2-130m", "mamba-130m"):
         if "trace" in suites:
             print(f"trace, {shape}:", trace(shape, rounds), flush=True)

@@ -37,13 +37,14 @@ def hidden_attention(
     reducer = as_tree(reduce or jnp.asarray)
     if row is not None:
         return reducer(_row(*terms, jnp.mod(row, len(tokens))))
-    size = 2 * bytes_of(_rows.eval_shape(reducer, terms))
+    size = 2 * bytes_of(attention_rows.eval_shape(reducer, terms))
     require_memory(size, "this hidden attention", "take one row, or pass reduce=")
-    return _rows(reducer, terms)
+    return attention_rows(reducer, terms)
 
 
 @jax.jit
-def _rows(reduce: Callable[[Array], Array], terms: tuple[Array, ...]) -> Array:
+def attention_rows(reduce: Callable[[Array], Array], terms: tuple[Array, ...]) -> Array:
+    """Give `reduce` of every row, from A and the traces of dt, B and C."""
     rows = lax.map(jax.checkpoint(lambda i: reduce(_row(*terms, i))), jnp.arange(len(terms[1])))
     return jnp.moveaxis(rows, 0, max(rows.ndim - 2, 0))
 

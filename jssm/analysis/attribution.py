@@ -1,5 +1,6 @@
-"""Which tokens an output is cotangents to."""
+"""Which tokens an output is owed to."""
 
+import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -50,7 +51,7 @@ def integrated_gradients(
     """(e[t] - baseline[t]) . the mean gradient on the line between them. They sum to the metric's change.
 
     `baseline` is embeddings (T, d). By default each is the text's mean: at zero, the first norm would jump.
-    The mean is a Gauss-Legendre sum of `steps` gradients.
+    The mean is a Gauss-Legendre sum of `steps` gradients, which lie closer together near a short baseline.
     """
     embeddings = _embed(model, state, tokens)
     baseline = mean_baseline(embeddings) if baseline is None else jnp.asarray(baseline, embeddings.dtype)
@@ -70,6 +71,8 @@ def _embed(model: Model, state: State | None, tokens: Tokens) -> Array:
 @jax.jit
 @with_auto_axes
 def _gradient(model: Model, state: State | None, embeddings: Array, metric: Partial) -> Array:
+    if model.recompute is None and len(embeddings) <= model.chunk_size:  # whose activations fit
+        model = dataclasses.replace(model, recompute=False)
     return jax.grad(lambda embeddings: metric(run(model, state, embeddings).logits))(embeddings)
 
 
@@ -78,10 +81,24 @@ def _gradient(model: Model, state: State | None, embeddings: Array, metric: Part
 def _integrate(
     model: Model, state: State | None, line: Array, start: Array, metric: Partial, nodes: Array
 ) -> Array:
-    def term(node: Array) -> Array:
+    def term(node: tuple[Array, Array]) -> Array:
         place, weight = node
-        return (
-            weight / 2 * (line * _gradient(model, state, start + (place + 1) / 2 * line, metric)).sum(axis=1)
-        )
+        return weight * (line * _gradient(model, state, start + place * line, metric)).sum(axis=1)
 
-    return lax.map(term, nodes).sum(axis=0)
+    # Short texts go a few at once, so that the weights are read once for them all.
+    most = max(model.chunk_size // len(line), 1)
+    at_once = max(count for count in range(1, most + 1) if len(nodes) % count == 0)
+    return lax.map(term, _even_in_angle(line, start, nodes), batch_size=at_once).sum(axis=0)
+
+
+def _even_in_angle(line: Array, start: Array, nodes: Float[Array, "steps 2"]) -> tuple[Array, Array]:
+    """Give places from 0 to 1 and their weights, from a rule on [-1, 1], by substituting r tan(angle).
+
+    A norm keeps only an embedding's direction, which turns fastest near a start that is r times as long
+    as the line.
+    """
+    ratio = jnp.linalg.norm(lax.stop_gradient(start)) / jnp.linalg.norm(lax.stop_gradient(line))
+    ratio = jnp.clip(jnp.nan_to_num(ratio), 0.1, 10)
+    whole = jnp.arctan(1 / ratio)
+    angles = whole * (nodes[:, 0] + 1) / 2
+    return ratio * jnp.tan(angles), ratio * whole / 2 * nodes[:, 1] / jnp.cos(angles) ** 2

@@ -10,73 +10,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from jssm.analysis.algebra import recurrent_parts, with_recurrent
+from jssm.analysis.algebra import with_recurrent
+from jssm.analysis.jacobians import Vector, jacobian, parts_of, qr, random_basis
 from jssm.analysis.running import embed, run
-from jssm.analysis.sites import Layers, Record
-from jssm.checks import Tokens, checked_input
-from jssm.layers.recurrent import RecurrentState
+from jssm.analysis.sites import Layers
+from jssm.checks import Tokens
 from jssm.model import Model, State
-from jssm.pytree import combine, partition, pytree, static
+from jssm.pytree import combine, partition
 from jssm.sharding import with_auto_axes
-from jssm.states import first_array, init_state
-
-Vector = Float[Array, " size"]
-
-
-@pytree
-class Jacobian:
-    """J = d (state after the tokens) / d (state before), over some layers' recurrent states as one vector."""
-
-    model: Model
-    state: State
-    tokens: Int[Array, " T"]
-    layers: tuple[int, ...] = static()
-
-    @property
-    def size(self) -> int:
-        return sum(leaf.size for leaf in jax.tree.leaves(_parts(self.state, self.layers)))
-
-    @jax.jit
-    @with_auto_axes
-    def unravel(self, vector: Vector) -> dict[int, RecurrentState]:
-        return ravel_pytree(_parts(self.state, self.layers))[1](vector)
-
-    @jax.jit
-    @with_auto_axes
-    def __matmul__(self, vector: Vector) -> Vector:
-        return jax.jvp(self._advance, (_vector(self.state, self.layers),), (vector,))[1]
-
-    @jax.jit
-    @with_auto_axes
-    def transposed(self, vector: Vector) -> Vector:
-        """J' v."""
-        return jax.vjp(self._advance, _vector(self.state, self.layers))[1](vector)[0]
-
-    @functools.partial(jax.jit, static_argnames=("count", "iterations"))
-    @with_auto_axes
-    def singular_values(
-        self, key: PRNGKeyArray, count: int = 4, iterations: int = 20
-    ) -> Float[Array, " count"]:
-        """Give the largest singular values, by subspace iteration on J'J."""
-        forward, back = jax.vmap(self.__matmul__), jax.vmap(self.transposed)
-        start = _random_basis(key, count, _vector(self.state, self.layers))
-        basis = lax.fori_loop(0, iterations, lambda _, basis: _qr(back(_qr(forward(basis))[0]))[0], start)
-        return jnp.linalg.svd(_qr(forward(basis))[1], compute_uv=False)
-
-    def _advance(self, vector: Vector) -> Vector:
-        start = with_recurrent(self.state, self.unravel(vector))
-        return _vector(run(self.model, start, self.tokens).state, self.layers)
-
-
-def jacobian(model: Model, state: State | None, tokens: Tokens, layers: Layers = None) -> Jacobian:
-    """Give the Jacobian as an operator that never forms the matrix."""
-    state = tuple(init_state(model, capacity=len(tokens)) if state is None else state)
-    known, chosen = recurrent_parts(state), Record("state", layers).layers
-    if missing := [layer for layer in chosen or () if layer not in known]:
-        raise ValueError(f"layer {missing[0]} has no recurrent state: choose from {list(known)}")
-    return Jacobian(model, state, checked_input(model, state, tokens)[1], chosen or tuple(known))
+from jssm.states import first_array
 
 
 def lyapunov_exponents(
@@ -165,7 +109,7 @@ def _exponents(
     ) -> tuple[tuple[Vector, Vector], Callable[..., tuple[State, Array]]]:
         """Give the numbers that are measured, those that only carry a change onward, and the way back."""
         floats, integers = partition(state)
-        chosen = _parts(state, layers)
+        chosen = parts_of(state, layers)
         measured, unravel_measured = ravel_pytree((chosen, loop))
         others = with_recurrent(floats, jax.tree.map(lambda _: None, chosen))
         carried, unravel_carried = ravel_pytree(others)
@@ -188,31 +132,15 @@ def _exponents(
 
         push = functools.partial(jax.jvp, advance, point, has_aux=True)
         _, (measured, carried), after = jax.vmap(push, out_axes=(None, 0, None))(directions)
-        basis, growth = _qr(measured)
+        basis, growth = qr(measured)
         # The same combinations that made the measured parts orthonormal. What overflows never reaches them.
         carried = lax.linalg.triangular_solve(growth.T, carried, left_side=True, lower=True)
         carried = jnp.nan_to_num(carried, posinf=0, neginf=0)
         return (after[0], after[1], (basis, carried)), jnp.log(jnp.abs(jnp.diag(growth)))
 
     (measured, carried), _ = flattened(state, loop)
-    start = _random_basis(key, count, measured), jnp.zeros((count, carried.size), carried.dtype)
+    start = (
+        random_basis(key, count, measured.size, measured.dtype),
+        jnp.zeros((count, carried.size), carried.dtype),
+    )
     return jnp.sort(lax.scan(step, (state, loop, start), inputs)[1][warmup:].mean(axis=0), descending=True)
-
-
-def _parts(state: State, layers: tuple[int, ...]) -> dict[int, RecurrentState]:
-    return {layer: part for layer, part in recurrent_parts(state).items() if layer in layers}
-
-
-def _vector(state: State, layers: tuple[int, ...]) -> Vector:
-    return ravel_pytree(_parts(state, layers))[0]
-
-
-def _random_basis(key: PRNGKeyArray, count: int, like: Vector) -> Float[Array, "count size"]:
-    if not 1 <= count <= like.size:
-        raise ValueError(f"count must be from 1 to the state's {like.size} numbers, not {count}")
-    return _qr(jax.random.normal(key, (count, like.size), like.dtype))[0]
-
-
-def _qr(rows: Float[Array, "count size"]) -> tuple[Float[Array, "count size"], Float[Array, "count count"]]:
-    q, r = jnp.linalg.qr(rows.T)
-    return q.T, r

@@ -46,9 +46,9 @@ def estimate_patching(
     site: str = "residual",
     layers: Layers = None,
 ) -> Effects:
-    """Estimate `patching` to first order, in one backward pass: (source's value - value) .
+    """Estimate `patching` to first order, in one backward pass.
 
-    d metric / d value.
+    Each effect is (source's value - value) . d metric / d value.
     """
     return _sweep(_to_first_order, model, state, tokens, source, metric, site, layers)
 
@@ -65,6 +65,8 @@ def _sweep(
 ) -> Effects:
     if len(source) != len(tokens):
         raise ValueError(f"the texts must be equally long, but have {len(tokens)} and {len(source)} tokens")
+    if site == "experts":
+        raise ValueError("experts are integers, which cannot be blended: patch the site router")
     values = run(model, state, source, record=Record(site, layers)).traces[site]
     operands = model, state, checked_tokens(model, tokens, ndim=1), values, as_function(model, metric)
     return dict(zip(sorted(values), _effects(method, site, *operands), strict=True))

@@ -1,4 +1,4 @@
-"""Running one of a model's own blocks with its sites exposed."""
+"""What edits and records the values that pass a block's sites."""
 
 import dataclasses
 import functools
@@ -10,83 +10,17 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jssm.analysis.sites import Editing, Recording, apply_edits, reduced
-from jssm.kernels.pieces import Pieces, each_piece
 from jssm.kernels.segments import Segments
 from jssm.kernels.selective_scan import Result, State, Streams, discretize
 from jssm.kernels.shapes import zero_padding
-from jssm.layers.base import Mixer, MixerState, Stream
 from jssm.layers.recurrent import SSM
-from jssm.model import Block
-from jssm.pytree import map_nodes, nodes_of, pytree, static
 
 Advance = Callable[[State, Streams, Array | None, Segments, Array | None], Result]
 """An SSM's own `scan`."""
 
 
-def ssm_in(block: Block) -> SSM | None:
-    return next(iter(nodes_of(block, SSM)), None)
-
-
-@jax.jit
-@functools.partial(jax.checkpoint, prevent_cse=False)
-def probe_block(
-    block: Block,
-    records: tuple[Recording, ...],
-    edits: tuple[Editing, ...],
-    state: MixerState,
-    h: Stream,
-    segments: Segments,
-    positions: Int[Array, " T"],
-) -> tuple[MixerState, Stream, dict[str, Array]]:
-    """Give what the block gives for the tokens at these positions, and what was recorded.
-
-    With `Pieces` for its segments, it can only edit.
-    """
-    probe = _Probe(
-        records, edits, positions, jnp.int32(len(h)) if isinstance(segments, Pieces) else segments.length
-    )
-    mixer = map_nodes(lambda ssm: _ProbedSSM(**vars(ssm), probe=probe), block.mixer, SSM)
-    probed = dataclasses.replace(block, mixer=_ProbedMixer(mixer, probe))  # type: ignore[arg-type]
-    state, h = probed.apply(state, h, segments)
-    return state, probe.visit("residual", h), probe.kept
-
-
-@pytree
-class _ProbedMixer:
-    mixer: Mixer
-    probe: "_Probe" = static()
-
-    def __call__(self, state: MixerState, u: Stream, segments: Segments) -> tuple[MixerState, Stream]:
-        state, y = self.mixer(state, u, segments)
-        return state, self.probe.visit("output", y)
-
-
-@pytree
-class _ProbedSSM(SSM):
-    probe: "_Probe" = static(kw_only=True)
-
-    def scan(
-        self,
-        state: State,
-        inputs: Streams,
-        gate: Array | None,
-        segments: Segments,
-        decay: Array | None = None,
-    ) -> Result:
-        assert gate is not None
-        return self.probe.scan(self, functools.partial(SSM.scan, self), state, inputs, gate, segments)
-
-    def scan_pieces(self, pool: Array, inputs: Streams, gate: Array, pieces: Pieces) -> Result:
-        def advance(state: State, streams: tuple[Streams, Array, Array], segments: Segments) -> Result:
-            inputs, gate, positions = streams
-            probe = dataclasses.replace(self.probe, positions=positions, length=segments.length)
-            return dataclasses.replace(self, probe=probe).scan(state, inputs, gate, segments)
-
-        return each_piece(advance, pool, (inputs, gate, self.probe.positions), pieces)
-
-
 @dataclasses.dataclass(eq=False)
-class _Probe:
+class Probe:
     """A record `at` some positions holds zeros for those of other calls."""
 
     records: tuple[Recording, ...]

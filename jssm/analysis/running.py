@@ -1,7 +1,7 @@
 """Feeding a model while recording and editing its sites."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -10,8 +10,8 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from jssm.analysis.probe import probe_block, ssm_in
-from jssm.analysis.sites import SCAN_SITES, Editing, Record, Recording, for_layer
+from jssm.analysis.probed import probe_block, sites_of, ssm_in
+from jssm.analysis.sites import Editing, Record, Recording, for_layer
 from jssm.checks import Tokens, checked_input, checked_tokens
 from jssm.kernels.pieces import Pieces, each_piece
 from jssm.kernels.segments import Segments
@@ -27,6 +27,8 @@ from jssm.states import bytes_of, check_state, dtype_of, init_state, with_room
 Records = tuple[Recording, ...]
 Edits = tuple[Editing, ...]
 Traces = dict[str, dict[int, Array]]
+AnyRecords = str | Recording | Iterable[str | Recording]
+AnyEdits = Editing | Iterable[Editing]
 
 
 @pytree
@@ -35,20 +37,27 @@ class Run:
 
     state: State
     logits: Float[Array, " V"]
-    hidden: Float[Array, "T d"]  # `model.logits` of it gives every token's
+    hidden: Float[Array, "T d"]  # before the final norm; `model.logits` of it gives every token's
     traces: Traces  # each leads with the tokens, or the positions asked for
+
+
+def layers_with(model: Model, site: str) -> list[int]:
+    """List the blocks that have a site."""
+    known = Record(site).site
+    return [layer for layer, block in enumerate(model.blocks) if known in sites_of(block)]
 
 
 def recurrent_layers(model: Model) -> list[int]:
     """List the blocks that have a scan."""
-    return [i for i, block in enumerate(model.blocks) if ssm_in(block)]
+    return layers_with(model, "state")
 
 
 @jax.jit
 @with_auto_axes
 def rates(model: Model) -> dict[int, Array]:
-    """Give each recurrent layer's A."""
-    return {i: ssm.a for i, block in enumerate(model.blocks) if (ssm := ssm_in(block))}
+    """Give each recurrent layer's A, by its number from either end."""
+    count = len(model.blocks)
+    return {i: ssm.a for i in range(-count, count) if (ssm := ssm_in(model.blocks[i]))}
 
 
 def embed(model: Model, tokens: Tokens, dtype: DTypeLike = jnp.float32) -> Float[Array, "T d"]:
@@ -66,8 +75,8 @@ def run(
     length: ArrayLike | None = None,
     *,
     segment_ids: Tokens | None = None,
-    record: str | Recording | Iterable[str | Recording] = (),
-    edit: Editing | Iterable[Editing] = (),
+    record: AnyRecords = (),
+    edit: AnyEdits = (),
 ) -> Run:
     """`jssm.prefill` of token ids or of embeddings (T, d), from `state` or, if that is None, from the start.
 
@@ -75,8 +84,6 @@ def run(
     Positions count from the first of `inputs`, also where `segment_ids` packs documents.
     Records hold zeros for padding.
     """
-    if isinstance(model, Edited):
-        raise TypeError("give run the model itself, and the edits as edit=")
     if not len(inputs):
         raise ValueError("there must be at least one token")
     fresh = state is None
@@ -91,16 +98,10 @@ def run(
     else:
         state, inputs, segments = checked_input(model, state, inputs, length, segment_ids)
     check_state(model, state)
-    wanted = [record] if isinstance(record, str | Recording) else record
-    length = len(inputs) if length is None else length
-    records = tuple(_within(Record(each) if isinstance(each, str) else each, length) for each in wanted)
-    if len({each.name for each in records}) < len(records):
-        raise ValueError("two records have one name: give each its own with name=")
-    edits = (edit,) if isinstance(edit, Editing) else tuple(edit)
-    _check_layers(model, records + edits)
+    records, edits = checked_requests(model, record, edit)
+    records = tuple(within(each, len(inputs) if length is None else length) for each in records)
     arguments = model, records, edits, state, inputs, segments
-    size = bytes_of(_run.eval_shape(*arguments).traces)
-    require_memory(size, "these records", "choose layers, or positions with at=, or pass reduce=")
+    require_room_for(_run.eval_shape(*arguments).traces)
     result = _run(*arguments)
     return dataclasses.replace(result, state=with_room(model, result.state)) if fresh else result
 
@@ -119,7 +120,7 @@ class Edited(Model):
             end, positions = each_piece(_count, state[-1], h, segments)
         else:
             end, positions = _count(state[-1], h, segments)
-        new_state, h, _ = _mix(self, (), self.edits, state[:-1], h, segments, positions)
+        new_state, h, _ = probe_blocks(self, (), self.edits, state[:-1], h, segments, positions)
         return (*new_state, end), h
 
 
@@ -138,14 +139,38 @@ def edited(model: Model, *edits: Editing) -> Model:
     return Edited(**fields)
 
 
-def _check_layers(model: Model, requests: Iterable[Recording | Editing]) -> None:
-    for request in (each for each in requests if each.layers):
-        layers = recurrent_layers(model) if request.site in SCAN_SITES else list(range(len(model.blocks)))
-        if missing := [layer for layer in request.layers or () if layer not in layers]:
+def checked_requests(model: Model, record: AnyRecords, edit: AnyEdits) -> tuple[Records, Edits]:
+    if isinstance(model, Edited):
+        raise TypeError("give the model itself, and the edits as edit=")
+    wanted = [record] if isinstance(record, str | Recording) else record
+    records = tuple(Record(each) if isinstance(each, str) else each for each in wanted)
+    if len({each.name for each in records}) < len(records):
+        raise ValueError("two records have one name: give each its own with name=")
+    edits = (edit,) if isinstance(edit, Editing) else tuple(edit)
+    _check_layers(model, records)
+    _check_layers(model, edits)
+    return records, edits
+
+
+def _check_layers(model: Model, requests: Sequence[Recording | Editing]) -> None:
+    """A list such as `SITES` may have sites that the model lacks, but a request must not come to nothing."""
+    sites = list(map(sites_of, model.blocks)) if requests else []
+    if requests and not any(request.site in own for request in requests for own in sites):
+        known = dict.fromkeys(site for own in sites for site in own)
+        raise ValueError(f"this model has no site {requests[0].site}: choose from {', '.join(known)}")
+    for request in requests:
+        layers = [layer for layer, own in enumerate(sites) if request.site in own]
+        found = [alias for layer in layers for alias in request.aliases(layer, len(sites))]
+        if missing := [layer for layer in request.layers or () if layer not in found]:
             raise ValueError(f"layer {missing[0]} has no site {request.site}: choose from {layers}")
 
 
-def _within(record: Recording, length: ArrayLike) -> Recording:
+def require_room_for(traces: object, copies: float = 1) -> None:
+    advice = "choose layers, or positions with at=, or pass reduce="
+    require_memory(int(copies * bytes_of(traces)), "these records", advice)
+
+
+def within(record: Recording, length: ArrayLike) -> Recording:
     """Count negative positions from the last valid token."""
     if record.at is None:
         return record
@@ -156,7 +181,7 @@ def _within(record: Recording, length: ArrayLike) -> Recording:
     return dataclasses.replace(record, at=jnp.where(record.at < 0, record.at + length, record.at))
 
 
-def _mix(
+def probe_blocks(
     model: Model,
     records: Records,
     edits: Edits,
@@ -165,15 +190,18 @@ def _mix(
     segments: Segments,
     positions: Int[Array, " T"],
 ) -> tuple[State, Stream, Traces]:
-    new_state = []
+    """Do as `Model.mix` does for the tokens at these positions, and also give what was recorded."""
+    new_state, count = [], len(model.blocks)
     traces: Traces = {record.name: {} for record in records}
     for layer, (block, block_state) in enumerate(zip(model.blocks, state, strict=True)):
-        has_scan = ssm_in(block) is not None
-        requests = for_layer(records, layer, has_scan), for_layer(edits, layer, has_scan)
-        block_state, h, kept = probe_block(block, *requests, block_state, h, segments, positions)
+        sites = sites_of(block)
+        requests = for_layer(records, layer, count, sites), for_layer(edits, layer, count, sites)
+        block_state, h, kept = probe_block(
+            model.recompute, block, *requests, block_state, h, segments, positions
+        )
         new_state.append(block_state)
-        for name, values in kept.items():
-            traces[name][layer] = values
+        for record in (each for each in records if each.name in kept):
+            traces[record.name] |= dict.fromkeys(record.aliases(layer, count), kept[record.name])
     return tuple(new_state), h, traces
 
 
@@ -192,7 +220,7 @@ def _run(
             if inputs.ndim == 1
             else zero_padding(inputs.astype(dtype), length)
         )
-        return _mix(model, records, edits, state, h, segments, _count(start, h, segments)[1])
+        return probe_blocks(model, records, edits, state, h, segments, _count(start, h, segments)[1])
 
     def advance(carry: Carry, inputs: Array, segments: Segments) -> tuple[Carry, tuple[Stream, Traces]]:
         state, start, totals = carry

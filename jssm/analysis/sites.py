@@ -2,7 +2,7 @@
 
 import dataclasses
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 import jax.numpy as jnp
 from jax.tree_util import Partial
@@ -11,16 +11,30 @@ from jaxtyping import Array, Int
 from jssm.pytree import pytree, static
 
 SCAN_SITES = "x", "dt", "decay", "B", "C", "gate", "y", "state"
-SITES = (*SCAN_SITES, "output", "residual")
+CONV_SITES = "conv_input", "conv_output"
+RECURRENT_SITES = (*CONV_SITES, *SCAN_SITES, "ssm_output")
+ATTENTION_SITES = "q", "k", "v", "pattern", "heads", "attention_output"
+EXPERT_SITES = "router", "experts", "expert_weights", "expert_units"
+BLOCK_SITES = "output", "residual"
+SITES = (*RECURRENT_SITES, *ATTENTION_SITES, "units", *EXPERT_SITES, *BLOCK_SITES)
 """For one token:
 
-    x (H, P), B and C (G, N)    the scan's inputs
-    dt (H,)                     after its bias and softplus
-    decay (H,) or (H, N)        exp(dt A), with any edit to dt
-    y (H, P)                    S C + D x
-    gate (H, P)                 y is multiplied by silu(gate)
-    state (H, P, N)             S, as the token leaves it for the next
-    output, residual (d,)       the mixer's result, and the stream after the block; every block has these
+    conv_input, conv_output (C,)    before the convolution, and after its bias and silu
+    x (H, P), B and C (G, N)        the scan's inputs
+    dt (H,)                         after its bias and softplus
+    decay (H,) or (H, N)            exp(dt A), with any edit to dt
+    y (H, P)                        S C + D x
+    gate (H, P)                     y is multiplied by silu(gate)
+    state (H, P, N)                 S, as the token leaves it for the next
+    q (H, D), k and v (G, D)        after any norm and rotation
+    pattern (H, positions)          the softmax, by the position in the document of the token that is read
+    heads (H, D)                    each attention head's output
+    ssm_output, attention_output    (d,): what each kind of mixer gives, also where a block has both
+    units (F,)                      what a feed-forward layer's last projection reads, or a shared expert's
+    router (E,)                     the experts' logits
+    experts, expert_weights (k,)    those chosen, and their weights
+    expert_units (k, F)             the units of each
+    output, residual (d,)           the mixer's result, and the stream after the block; every block has these
 """
 
 Layers = int | Iterable[int] | None
@@ -31,8 +45,11 @@ class _Request:
     site: str = static()
     layers: tuple[int, ...] | None = static()
 
-    def applies_to(self, layer: int) -> bool:
-        return self.layers is None or layer in self.layers
+    def aliases(self, layer: int, count: int) -> list[int]:
+        """Give the numbers by which this asks for a layer, out of `count`. It may count from the end."""
+        if self.layers is None:
+            return [layer]
+        return [each for each in (layer, layer - count) if each in self.layers]
 
 
 def _place(site: str, layers: Layers) -> tuple[str, tuple[int, ...] | None]:
@@ -83,12 +100,10 @@ def as_tree(function: Callable[..., Array]) -> Partial:
 
 
 def for_layer[Request: _Request](
-    requests: Iterable[Request], layer: int, has_scan: bool
+    requests: Iterable[Request], layer: int, count: int, sites: Container[str]
 ) -> tuple[Request, ...]:
     """Give the requests that apply, in one form for every layer, so that like blocks compile once."""
-    wanted = (
-        each for each in requests if each.applies_to(layer) and (has_scan or each.site not in SCAN_SITES)
-    )
+    wanted = (each for each in requests if each.site in sites and each.aliases(layer, count))
     return tuple(dataclasses.replace(each, layers=None) for each in wanted)
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jssm.analysis.algebra import scans_of, with_scans
-from jssm.calls import forward
+from jssm.analysis.readout import token_losses
+from jssm.analysis.running import run
 from jssm.checks import Tokens, checked_input
 from jssm.kernels.shapes import zero_padding
 from jssm.model import Model, State
@@ -61,9 +62,9 @@ def _step(
     counts: Array,
 ) -> tuple[Array, Scans, "optax.OptState"]:
     def loss(scans: Scans, tokens: Array, count: Array) -> Array:
-        _, logits = forward(model, with_scans(state, scans), tokens[:-1], count)
-        logprobs = jax.nn.log_softmax(logits)[jnp.arange(len(logits)), tokens[1:]]
-        return -zero_padding(logprobs, count).sum() / counts.sum().astype(logits.dtype)
+        hidden = run(model, with_scans(state, scans), tokens[:-1], count).hidden
+        losses = zero_padding(token_losses(model, hidden, tokens[1:]), count)
+        return losses.sum() / counts.sum().astype(losses.dtype)
 
     def add_text(totals: tuple[Array, Scans], text: tuple[Array, Array]) -> tuple[tuple[Array, Scans], None]:
         return jax.tree.map(jnp.add, totals, jax.value_and_grad(loss)(scans, *text)), None

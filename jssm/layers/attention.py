@@ -72,15 +72,26 @@ class Attention:
         q, k, v = (each.reshape(len(u), -1, self.head_dim) for each in self.qkv_proj(u))
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        scale, rounding = self.scale, self.compute_dtype
-        if isinstance(segments, Pieces):
-            inputs = Inputs(*self._turned(q, k, segments.token_positions(len(u))), v, segments)
-            cache, y = attend_pieces(cache, inputs, scale=scale, window=self.window, compute_dtype=rounding)
-        else:
-            q, k = self._turned(q, k, segments.positions(cache.position, len(u)))
-            length, starts = segments
-            cache, y = attend(cache, (q, k, v), length, scale=scale, operands=rounding, starts=starts)
+        if self.rotary:
+            positions = positions_of(cache, segments, len(u))
+            q, k = self.rotary(q, positions), self.rotary(k, positions)
+        cache, y = self.attend(cache, q, k, v, segments)
         return cache, self.out_proj @ y.reshape(len(u), -1)
 
-    def _turned(self, q: Array, k: Array, positions: Int[Array, " T"]) -> tuple[Array, Array]:
-        return (self.rotary(q, positions), self.rotary(k, positions)) if self.rotary else (q, k)
+    def attend(
+        self, cache: Any, q: Array, k: Array, v: Array, segments: Segments | Pieces
+    ) -> tuple[Any, Float[Array, "T H D"]]:
+        """Run the kernel. Analysis overrides this."""
+        scale, rounding = self.scale, self.compute_dtype
+        if isinstance(segments, Pieces):
+            inputs = Inputs(q, k, v, segments)
+            return attend_pieces(cache, inputs, scale=scale, window=self.window, compute_dtype=rounding)
+        length, starts = segments
+        return attend(cache, (q, k, v), length, scale=scale, operands=rounding, starts=starts)
+
+
+def positions_of(cache: Any, segments: Segments | Pieces, steps: int) -> Int[Array, " T"]:
+    """Give each token's position in its document."""
+    if isinstance(segments, Pieces):
+        return segments.token_positions(steps)
+    return segments.positions(cache.position, steps)

@@ -31,13 +31,17 @@ class Router:
 
     def __call__(self, u: Stream) -> tuple[Int[Array, "T k"], Float[Array, "T k"]]:
         """Choose each token's experts, and give their weights."""
-        probs = (jax.nn.sigmoid if self.sigmoid else self._softmax)(self.proj @ u)
+        probs = (jax.nn.sigmoid if self.sigmoid else self._softmax)(self.logits(u))
         scores = probs if self.bias is None else probs + self.bias[None].astype(probs.dtype)
         _, chosen = lax.top_k(self._in_best_groups(scores), self.used)
         weights = jnp.take_along_axis(probs, chosen, axis=1, mode="promise_in_bounds")
         if self.renormalise:
             weights /= jnp.maximum(self._total(weights), LEAST_TOTAL)
         return chosen, self.scale * weights
+
+    def logits(self, u: Stream) -> Float[Array, "T E"]:
+        """Rate every expert for each token. Analysis overrides this."""
+        return self.proj @ u
 
     def _softmax(self, logits: Float[Array, "T E"]) -> Float[Array, "T E"]:
         shares = jnp.exp(logits - lax.stop_gradient(logits.max(axis=1, keepdims=True)))

@@ -11,6 +11,8 @@ from jssm.layers.base import Stateless, Stream
 from jssm.layers.linear import FusedLinear, Linear
 from jssm.pytree import axes, pytree, static
 
+Multiply = Callable[[Linear, Array], Array]
+
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "squared_relu": lambda x: jnp.square(jax.nn.relu(x)),
@@ -29,12 +31,16 @@ class FeedForward(Stateless):
     def __call__(self, state: None, u: Stream, segments: Segments) -> tuple[None, Stream]:
         return state, self.apply(u)
 
-    def apply(self, u: Array, multiply: Callable[[Linear, Array], Array] = Linear.__matmul__) -> Array:
+    def apply(self, u: Array, multiply: Multiply = Linear.__matmul__) -> Array:
+        return multiply(self.down, self.units(u, multiply))
+
+    def units(self, u: Array, multiply: Multiply) -> Array:
+        """Give what `down` reads. Analysis overrides this."""
         activate = ACTIVATIONS[self.activation]
         if isinstance(self.up, FusedLinear):
             gate, up = self.up(u)
         elif self.gate:
             gate, up = multiply(self.gate, u), multiply(self.up, u)
         else:
-            return multiply(self.down, activate(multiply(self.up, u)))
-        return multiply(self.down, activate(gate) * up)
+            return activate(multiply(self.up, u))
+        return activate(gate) * up

@@ -1,5 +1,7 @@
 """What analysis must do about attention caches."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +21,8 @@ KEY, STEPS = jax.random.key(0), 12
 @pytest.fixture
 def model(tiny):
     """Its second layer's scan reads what the first layer's attention gives."""
-    return jssm.load(tiny("falcon-h1"))
+    whole = jssm.load(tiny("falcon-h1"))
+    return dataclasses.replace(whole, blocks=whole.blocks[::2])
 
 
 @pytest.mark.parametrize("closed", [True, False], ids=["closed loop", "fixed tokens"])
@@ -45,6 +48,19 @@ def test_the_top_exponent_is_that_of_one_jvp_through_all_steps(model, tokens, cl
     assert_close(exponent, np.log(np.linalg.norm(moved) / np.linalg.norm(direction)) / STEPS, 1e-3)
 
 
+def test_the_jacobian_passes_through_attention_and_layers_that_are_not_chosen(model, tokens):
+    model = dataclasses.replace(model, blocks=(*model.blocks, model.blocks[0]), chunk=8)
+    operator = analysis.jacobian(model, None, tokens[:STEPS], layers=[0, -1])
+    vector = jax.random.normal(KEY, (operator.size,))
+
+    def advance(vector):
+        start = with_recurrent(operator.state, operator.unravel(vector))
+        parts = recurrent_parts(analysis.run(model, start, tokens[:STEPS]).state)
+        return ravel_pytree((parts[0], parts[2]))[0]
+
+    assert_close(operator @ vector, jax.jit(lambda v: jax.jvp(advance, (0 * v,), (v,))[1])(vector), 1e-4)
+
+
 def test_states_that_analysis_makes_have_room(model, tokens):
     default = jssm.init_state(model)
     state = analysis.run(model, None, tokens).state
@@ -53,4 +69,5 @@ def test_states_that_analysis_makes_have_room(model, tokens):
     assert (
         jax.tree.map(jnp.shape, tuned) == jax.tree.map(jnp.shape, state) == jax.tree.map(jnp.shape, default)
     )
-    assert caches_of(analysis.run(model, None, np.resize(tokens, 4096)).state)[0].capacity == 8192
+    long = jax.eval_shape(analysis.run, model, None, np.resize(tokens, 4096))
+    assert caches_of(long.state)[0].capacity == 8192

@@ -12,7 +12,7 @@ from jssm.analysis.algebra import scans_of
 from tests import oracle
 from tests.oracle import assert_close, assert_same
 
-every_mixer = pytest.mark.parametrize("shape", ["mamba", "plamo2", "falcon-h1"])
+every_mixer = pytest.mark.parametrize("shape", ["mamba", "plamo2", "falcon-h1", "nemotron-moe"])
 mamba2 = pytest.mark.parametrize("shape", ["mamba2"])
 
 
@@ -56,6 +56,10 @@ def test_what_cannot_be_done_is_refused(model, tokens, monkeypatch):
         run(model, None, np.zeros(10**6, int), record="state")
     with pytest.raises(ValueError, match="layer 2 has no site dt"):
         run(model, None, tokens, record=Record("dt", 2))
+    with pytest.raises(ValueError, match="layer -3 has no site dt"):
+        run(model, None, tokens, record=Record("dt", -3))
+    with pytest.raises(ValueError, match="this model has no site heads: choose from conv_input"):
+        run(model, None, tokens, edit=Edit("heads", lambda y, _: y))
     with pytest.raises(ValueError, match="not all among the 20 tokens"):
         run(model, None, tokens, record=Record("dt", at=[20]))
     with pytest.raises(ValueError, match=r"an edit of dt must give shape \(6,\)"):
@@ -93,16 +97,18 @@ def test_dt_of_zero_freezes_the_state_under_vmap(model, warm, tokens):
     assert_close(list(states), [warm[0].scan, run(model, warm, tokens, 9).state[0].scan])
 
 
-@pytest.mark.parametrize("shape", ["mamba", "mamba2", "plamo2", "granite-moe"])
-def test_derivatives_match_float64_differences_and_chain(model, warm, tokens):
-    floats, rest = jssm.partition(warm)
+@pytest.mark.parametrize(("shape", "count"), [("mamba", 1), ("mamba2", 1), ("plamo2", 3), ("granite-moe", 3)])
+def test_derivatives_match_float64_differences_and_chain(model, warm, tokens, count):
+    model = dataclasses.replace(model, blocks=model.blocks[:count])  # one of each kind
+    floats, rest = jssm.partition(warm[:count])
 
-    def loss(point, model, cuts=()):
-        state = jssm.combine(point[0], rest)
-        for piece in jnp.split(point[1], cuts):
+    def loss(point, model, pieces=1):
+        def feed(state, piece):
             result = run(model, state, piece)
-            state = result.state
-        return jnp.sin(result.logits).sum()
+            return result.state, result.logits
+
+        _, logits = jax.lax.scan(feed, jssm.combine(point[0], rest), jnp.stack(jnp.split(point[1], pieces)))
+        return jnp.sin(logits[-1]).sum()
 
     point, random = (floats, analysis.embed(model, tokens)), np.random.default_rng(1)
     direction = jax.tree.map(lambda x: 0.1 * random.standard_normal(x.shape, np.float32), point)
@@ -118,7 +124,7 @@ def test_derivatives_match_float64_differences_and_chain(model, warm, tokens):
         behind, here, ahead = (float(jax.jit(loss)(each, model)) for each in moved)
     assert along(gradient) == pytest.approx((ahead - behind) / 2e-4, rel=2e-3)
     assert along(curved) == pytest.approx((ahead - 2 * here + behind) / 1e-8, rel=2e-3)
-    assert_close(jax.jit(jax.grad(loss), static_argnums=2)(point, model, (10,)), gradient, 2e-3)
+    assert_close(jax.jit(jax.grad(loss), static_argnums=2)(point, model, 2), gradient, 2e-3)
 
 
 @pytest.mark.parametrize("shape", ["mamba", "falcon-h1"])

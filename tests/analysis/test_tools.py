@@ -11,7 +11,7 @@ import jssm
 from jssm import analysis
 from jssm.analysis import Record, run
 from jssm.analysis.attribution import mean_baseline
-from tests.oracle import assert_close
+from tests.oracle import assert_close, assert_same
 
 KEY = jax.random.key(0)
 
@@ -27,6 +27,25 @@ def test_hidden_attention_gives_the_scans_output(model, tokens):
     attention, x = analysis.hidden_attention(model, None, tokens, 1), traces["x"][1]
     assert_close(np.einsum("hij,jhp->ihp", attention, x) + skip[None, :, None] * x, traces["y"][1])
     assert_close(analysis.hidden_attention(model, None, tokens, 1, row=-3), attention[:, -3])
+
+
+def test_negative_layers_count_from_the_end(model, tokens):
+    lives = analysis.half_life(model, None, tokens, [1, -1])
+    assert_same(lives[-1], lives[1])
+    assert_same(*(analysis.hidden_attention(model, None, tokens, layer) for layer in (1, -1)))
+
+
+def test_token_losses_hold_only_some_logits(model):
+    random = np.random.default_rng(0)
+    hidden, targets = random.standard_normal((70, 32), np.float32), random.integers(301, size=70)
+    expected = optax.softmax_cross_entropy_with_integer_labels(model.logits(hidden), targets)
+    assert_close(analysis.token_losses(model, hidden, targets), expected)
+    assert_close(jax.jit(analysis.token_losses)(model, hidden, targets), expected)
+    gradient = jax.jit(jax.grad(lambda *given: analysis.token_losses(model, *given).sum()))
+    compiled = gradient.lower(np.resize(hidden, (4096, 32)), np.resize(targets, 4096)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 301 * 4 / 2
+    with pytest.raises(ValueError, match=r"69 targets need \(69, 32\)"):
+        analysis.token_losses(model, hidden, targets[1:])
 
 
 def test_attention_distance():
@@ -45,10 +64,15 @@ def test_retention_half_life_and_norms(model, warm, tokens):
 @pytest.mark.parametrize("shape", ["mamba2-odd"])
 def test_the_jacobian_against_its_matrix(model, warm, tokens):
     operator = analysis.jacobian(model, warm, tokens[:4])
-    matrix = jax.vmap(operator.__matmul__)(jnp.eye(operator.size)).T
+
+    def advance(vector):
+        return ravel_pytree(run(model, tuple(operator.unravel(vector).values()), tokens[:4]).state)[0]
+
+    matrix = jax.jit(jax.jacfwd(advance))(ravel_pytree(warm)[0])
     vector = jax.random.normal(KEY, (operator.size,))
     assert_close(operator.transposed(vector), matrix.T @ vector)
     assert_close(operator.singular_values(KEY, 3, 60), np.linalg.svd(matrix, compute_uv=False)[:3], 1e-3)
+    assert jax.eval_shape(lambda operator: operator.singular_values(KEY, 3), operator).shape == (3,)
 
 
 def test_one_layers_exponents_are_a_times_mean_dt(model):

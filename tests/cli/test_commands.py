@@ -99,6 +99,12 @@ def test_analyze(tmp_path):
     assert arrays["attribution"].sum() == pytest.approx(
         arrays["logprob"] - arrays["baseline_logprob"], rel=0.05
     )
+    logprobs = jax.nn.log_softmax(
+        jssm.forward(model := jssm.load(DEMO), jssm.init_state(model), arrays["tokens"])[1]
+    )
+    logprobs, targets = np.asarray(logprobs), arrays["tokens"][1:]
+    assert arrays["loss"] == pytest.approx(-logprobs[np.arange(len(targets)), targets], abs=2e-3)
+    assert arrays["lens_tokens"][-1].tolist() == logprobs[-12:].argmax(axis=1).tolist()
     assert "pass --overwrite" in invoke("analyze", text, "-o", page).stderr
     assert is_report(page)
     assert is_archive(tmp_path / "report.npz")

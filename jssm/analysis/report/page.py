@@ -4,6 +4,7 @@ import base64
 import itertools
 from collections.abc import Mapping
 from pathlib import Path
+from typing import SupportsInt
 
 import jinja2
 import numpy as np
@@ -18,7 +19,8 @@ UNFINISHED = "·"
 def render(arrays: Mapping[str, np.ndarray], tokenizer: Tokenizer, model_name: str) -> str:
     decoder, tokens = StreamDecoder(tokenizer), arrays["tokens"].tolist()
     texts = [decoder.feed([token], final=i == len(tokens) - 1) for i, token in enumerate(tokens)]
-    labels = [_visible(text.strip(" ") or "␣" * len(text)) or UNFINISHED for text in texts]
+    guesses = [[_label(_alone(tokenizer, token)) for token in row] for row in arrays["lens_tokens"]]
+    drawn = figures.draw(arrays, list(map(_label, texts)), guesses)
 
     # The tokens of one character are shaded as one.
     ends = [i + 1 for i, text in enumerate(texts) if text]
@@ -32,12 +34,12 @@ def render(arrays: Mapping[str, np.ndarray], tokenizer: Tokenizer, model_name: s
     return template.render(
         arrays=arrays,
         model_name=model_name,
-        figures={name: base64.b64encode(svg).decode() for name, svg in figures.draw(arrays, labels).items()},
+        figures={name: base64.b64encode(svg).decode() for name, svg in drawn.items()},
         spans=[
             (_visible(text).replace("↵", "↵\n"), value, 0.75 * abs(value) / reach) for text, value in spans
         ],
         reach=reach,
-        target=_visible(StreamDecoder(tokenizer).feed([int(arrays["target"])], final=True)),
+        target=_visible(_alone(tokenizer, arrays["target"])),
     )
 
 
@@ -45,6 +47,14 @@ def is_report(path: Path) -> bool:
     with path.open("rb") as file:
         start = file.read(1024)
     return start.startswith(b"<!doctype html>") and b"<title>State dynamics of " in start
+
+
+def _alone(tokenizer: Tokenizer, token: SupportsInt) -> str:
+    return StreamDecoder(tokenizer).feed([int(token)], final=True)
+
+
+def _label(text: str) -> str:
+    return _visible(text.strip(" ") or "␣" * len(text)) or UNFINISHED
 
 
 def _visible(text: str) -> str:
