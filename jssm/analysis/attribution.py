@@ -1,6 +1,5 @@
 """Which tokens an output is owed to."""
 
-import dataclasses
 from collections.abc import Callable
 
 import jax
@@ -71,8 +70,6 @@ def _embed(model: Model, state: State | None, tokens: Tokens) -> Array:
 @jax.jit
 @with_auto_axes
 def _gradient(model: Model, state: State | None, embeddings: Array, metric: Partial) -> Array:
-    if model.recompute is None and len(embeddings) <= model.chunk_size:  # whose activations fit
-        model = dataclasses.replace(model, recompute=False)
     return jax.grad(lambda embeddings: metric(run(model, state, embeddings).logits))(embeddings)
 
 

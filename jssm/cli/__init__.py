@@ -6,7 +6,7 @@ import signal
 
 import click
 
-from jssm.cli import analyze, batch, bench, embed, generate, inspect, score
+from jssm.cli import analyze, batch, bench, embed, generate, inspect, score, tune
 from jssm.errors import ModelError
 
 
@@ -37,6 +37,7 @@ def _printable(message: str) -> str:
         score.score,
         embed.embed,
         analyze.analyze,
+        tune.tune,
         inspect.inspect,
         bench.bench,
     ],

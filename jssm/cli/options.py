@@ -134,6 +134,15 @@ loading = group(
     into="loading",
 )
 
+form = click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "jsonl", "json", "csv", "tsv", "unquoted-tsv", "parquet"]),
+    help="[default: by FILE's suffix, else by how it starts]",
+)
+column = click.option("--column", "--prompt-column", metavar="NAME", help="The column or field to read.")
+quiet = click.option("--quiet", "-q", is_flag=True, help="Show no progress.")
+
 files = group(
     click.argument("source", metavar="[FILE]", type=click.File("rb"), default="-"),
     click.option(
@@ -143,15 +152,10 @@ files = group(
         help="Write here, keeping earlier records that still match.  [default: standard output]",
     ),
     click.option("--overwrite", is_flag=True, help="Discard the output file's records first."),
-    click.option(
-        "--format",
-        "form",
-        type=click.Choice(["text", "jsonl", "json", "csv", "tsv", "unquoted-tsv", "parquet"]),
-        help="[default: by FILE's suffix, else by how it starts]",
-    ),
-    click.option("--column", "--prompt-column", metavar="NAME", help="The column or field to read."),
+    form,
+    column,
     encoding,
-    click.option("--quiet", "-q", is_flag=True, help="Show no progress."),
+    quiet,
 )
 
 framing = group(

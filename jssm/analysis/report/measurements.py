@@ -22,7 +22,7 @@ from jssm.model import Model
 from jssm.programs import kept
 
 MOST_TOKENS = 4096
-INTEGRATION_STEPS = 12, 48, 192  # until the attributions add up
+INTEGRATION_STEPS = 16, 64, 256  # until the attributions add up
 ATTENTION_TOKENS, ATTENTION_LAYERS = 128, 3
 LENS_TOKENS, LENS_LAYERS = 12, 8
 

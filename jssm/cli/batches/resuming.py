@@ -10,11 +10,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import filelock
 import xxhash
 
 from jssm.cli.batches.columns import Fields
 from jssm.cli.batches.records import VERSION, Key, RecordWriter, decode, encode, has_failed, is_debris
+from jssm.cli.locks import opened_alone
 from jssm.formats.replacing import copy_permissions, replacing, require_replaceable
 
 
@@ -134,12 +134,5 @@ def _starts_with_a_record(path: Path) -> bool:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[RecordFile]:
-    """Open the file for one process at a time, where the filesystem has locks."""
-    with path.open("ab+") as file:
-        try:
-            is_ours = filelock.lock_descriptor(file.fileno(), blocking=False)
-        except OSError:
-            is_ours = True
-        if not is_ours or not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-            raise ValueError(f"another process is writing {path}")
+    with opened_alone(path) as file:
         yield RecordFile(path, file)

@@ -1,0 +1,163 @@
+"""`jssm tune`."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import tempfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import click
+from click.core import ParameterSource
+
+from jssm.cli import options
+
+COUNT = click.IntRange(min=1)
+
+
+def _positive(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise click.BadParameter(f"{text} is not a positive number")
+    return value
+
+
+@click.command()
+@click.argument("source", metavar="FILE", type=click.File("rb"))
+@click.option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="[default: adapter.gguf, or state.safetensors]",
+)
+@click.option("--overwrite", is_flag=True, help="Replace an earlier result, once the new one is whole.")
+@click.option("--train", "kind", type=click.Choice(["lora", "state"]), default="lora", show_default=True)
+@options.group(
+    click.option("--rank", type=click.IntRange(1, 4096), default=8, show_default=True),
+    click.option("--alpha", type=_positive, metavar="FLOAT", default=16.0, show_default=True),
+    click.option(
+        "--target",
+        "targets",
+        multiple=True,
+        metavar="NAME",
+        help="A projection to adapt. May be repeated.  [default: all of the layers' but routers]",
+    ),
+    into="adapter",
+)
+@click.option("--epochs", type=COUNT, help="Passes over FILE.  [default: 1]")
+@click.option("--steps", type=COUNT, help="Take this many steps, in place of --epochs.")
+@click.option("--learning-rate", type=_positive, metavar="FLOAT", help="[default: 3e-4, or 1e-2 for a state]")
+@click.option(
+    "--length", type=click.IntRange(1, 1 << 20), default=512, show_default=True, help="Tokens in a row."
+)
+@click.option(
+    "--batch-size",
+    type=click.IntRange(1, 1 << 16),
+    help="Rows in a step.  [default: 4, or one for each replica]",
+)
+@click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True)
+@click.option("--held-out", type=click.File("rb"), help="Measure on this.  [default: a twentieth of FILE]")
+@click.option("--whole", is_flag=True, help="Read all of FILE as one text.")
+@options.group(options.form, options.column, options.encoding, into="reading")
+@options.loading
+@options.framing
+@options.quiet
+def tune(
+    source: BinaryIO,
+    output: Path | None,
+    overwrite: bool,
+    kind: str,
+    adapter: options.Values,
+    epochs: int | None,
+    steps: int | None,
+    learning_rate: float | None,
+    length: int,
+    batch_size: int | None,
+    seed: int,
+    held_out: BinaryIO | None,
+    whole: bool,
+    reading: options.Values,
+    loading: options.Values,
+    framing: options.Values,
+    quiet: bool,
+) -> None:
+    """Train a LoRA adapter or a starting state on the texts or chats in FILE.
+
+    A row is a line of plain text, or has "text", "tokens" or "messages". Of a chat, only the replies are
+    learned. To resume a run that was interrupted, repeat its command.
+    """
+    context = click.get_current_context()
+    if epochs and steps:
+        raise click.UsageError("give --epochs or --steps, not both")
+    if kind == "state" and any(context.get_parameter_source(x) != ParameterSource.DEFAULT for x in adapter):
+        raise click.UsageError("--rank, --alpha and --target are for --train lora")
+    output = (output or Path("adapter.gguf" if kind == "lora" else "state.safetensors")).expanduser()
+    checkpoint = output.with_name(f"{output.name}.checkpoint")
+
+    import jax
+
+    from jssm.cli.examples import hold_out, read_documents
+    from jssm.cli.locks import locked
+    from jssm.formats.gguf.fingerprint import fingerprint
+    from jssm.kernels.partitioning import DATA
+    from jssm.machine import agreed
+    from jssm.model import past_max_length
+    from jssm.tuning import checkpoints
+    from jssm.tuning.batches import Batches
+    from jssm.tuning.loop import train
+    from jssm.tuning.methods import Lora, Method, StartingState
+    from jssm.tuning.training import Recipe
+
+    method: Method = Lora(**adapter) if kind == "lora" else StartingState()
+
+    def require_free(output: Path) -> None:
+        method.check_destination(output)
+        if output.exists() and not overwrite:
+            raise ValueError(f"{output} exists: choose another --output, or pass --overwrite")
+
+    require_free(output)  # before the work, as well as after it
+    engine = options.engine(loading)
+    if is_first := not jax.process_index():
+        context.with_resource(locked(checkpoint))
+    if length > (engine.model.max_length or length):
+        raise ValueError(f"--length is too large: {past_max_length(engine.model.max_length)}")
+    replicas = engine.model.mesh.shape[DATA] if engine.model.mesh else 1
+    if (batch_size := batch_size or 4 + -4 % replicas) % replicas:
+        raise ValueError(f"--batch-size must be a multiple of the mesh's {replicas} replicas")
+
+    reading |= {"framing": options.given(framing), "length": length, "after_state": kind == "state"}
+    reading |= {"form": "whole"} if whole else {}
+    documents = read_documents(engine, source, **reading)
+    parts = (
+        (documents, read_documents(engine, held_out, **reading)) if held_out else hold_out(documents, seed)
+    )
+    batches, unseen = (Batches(list(itertools.chain(*each)), length, batch_size) for each in parts)
+
+    recipe = Recipe(
+        method, steps or (epochs or 1) * len(batches), learning_rate or method.learning_rate, seed
+    )
+    model, progress = recipe.start(engine.model)
+    facts: dict[str, Any] = {"--train": kind, **dataclasses.asdict(method), "--seed": seed}
+    facts |= {"--length": length, "--batch-size": batch_size, "--learning-rate": recipe.learning_rate}
+    facts |= {"the model": fingerprint(engine.model), "the data": batches.digest(), "steps": recipe.steps}
+    if agreed(int(checkpoint.exists())):
+        progress = checkpoints.load_checkpoint(checkpoint, facts, progress)
+        click.echo(f"Resuming from {checkpoint}, after step {progress.step}.", err=True)
+    if not unseen:
+        click.echo("There are too few documents to hold any out: see --held-out.", err=True)
+
+    def save(progress: Any) -> None:
+        checkpoints.save_checkpoint(checkpoint, facts, progress)
+
+    progress = train(recipe, model, progress, batches, unseen, save, quiet)
+    if progress.step < recipe.steps:
+        raise click.ClickException(f"stopped after step {progress.step}: repeat the command to resume")
+    with contextlib.ExitStack() as stack:
+        if is_first:
+            require_free(output)
+        else:  # all processes gather the result, and the first one's is kept
+            output = Path(stack.enter_context(tempfile.TemporaryDirectory())) / output.name
+        method.save(output, model, progress.trained)
+    if is_first:
+        checkpoint.unlink()
+        click.echo(f"Wrote {output}: use it with {'--lora' if kind == 'lora' else '--load-state'}.", err=True)
