@@ -45,7 +45,7 @@ def state_gradient(rounds: int) -> str:
 def over_forward(function: Callable[..., jax.Array], rounds: int, *operands: object) -> str:
     programs = {"forward": jax.jit(function), "gradient": jax.jit(jax.grad(function))}
     seconds = in_turn({name: timed(program, *operands) for name, program in programs.items()}, rounds)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    peak = peak_megabytes()
     return (
         f"{seconds['gradient']:.2f} s, {seconds['gradient'] / seconds['forward']:.2f}x the forward, {peak} MB"
     )
@@ -75,13 +75,15 @@ def trace(shape: str, rounds: int) -> str:
     return f"{seconds['traced'] / seconds['plain']:.2f}x a plain prefill"
 
 
-def many_texts(shape: str, count: int, rounds: int) -> str:
-    """Record every block's residual for texts of 4 to 400 tokens, beside prefill of prompts of 512."""
+def many_texts(shape: str, count: int) -> str:
+    """Record every block's residual over uneven texts, between two timings of prefill on 8 x 512 tokens."""
     model, random = load(shape), np.random.default_rng(0)
     lengths = np.clip(random.lognormal(3.3, 0.8, count), 4, 400).astype(int)
     texts = [random.integers(model.vocabulary_size, size=length) for length in lengths]
-    prompts = np.resize(np.concatenate(texts), (-(-lengths.sum() // 512), 512))
-    state = jssm.init_state(model, capacity=512)
+    prompts, state = (
+        random.integers(model.vocabulary_size, size=(8, 512)),
+        jssm.init_state(model, capacity=512),
+    )
 
     def record(texts: list[np.ndarray]) -> None:
         collections.deque(analysis.run_texts(model, texts, "residual"), maxlen=0)
@@ -90,9 +92,21 @@ def many_texts(shape: str, count: int, rounds: int) -> str:
         for prompt in prompts:
             jssm.prefill(model, state, prompt)[1].block_until_ready()
 
-    seconds = in_turn({"record": timed(record, texts), "prefill": timed(prefill, prompts)}, rounds)
-    ours, plain = lengths.sum() / seconds["record"], prompts.size / seconds["prefill"]
-    return f"{ours:.0f} tokens/s over {lengths.sum():,} tokens, {ours / plain:.0%} of prefill's {plain:.0f}"
+    record([max(texts, key=len)])  # which compiles
+    prefill(prompts[:1])
+    start = peak_megabytes()
+    before, during, after = map(
+        next, (timed(prefill, prompts), timed(record, texts), timed(prefill, prompts))
+    )
+    ours, plain = lengths.sum() / during, prompts.size / min(before, after)
+    return (
+        f"{lengths.sum():,} tokens at {ours:.0f} a second, {ours / plain:.0%} of prefill's {plain:.0f}; "
+        f"peak memory went from {start} to {peak_megabytes()} MB"
+    )
+
+
+def peak_megabytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
 
 
 def input_gradient(shape: str, python: str, rounds: int) -> str:
@@ -120,8 +134,8 @@ def input_gradient(shape: str, python: str, rounds: int) -> str:
 )
 @click.option("--transformers-python", default="python", show_default=True)
 @click.option("--rounds", default=3, show_default=True)
-@click.option("--texts", "text_count", default=2000, show_default=True, help="For the suite of that name.")
-def main(suites: tuple[str, ...], transformers_python: str, rounds: int, text_count: int) -> None:
+@click.option("--texts", type=(str, int), default=("mamba2-130m", 2000), help="That suite's shape and count.")
+def main(suites: tuple[str, ...], transformers_python: str, rounds: int, texts: tuple[str, int]) -> None:
     if "state" in suites:
         print("state, mamba2-130m:", state_gradient(rounds), flush=True)
     for is_lora, recompute in itertools.product((True, False), (None, True)) if "tuning" in suites else ():
@@ -129,8 +143,8 @@ def main(suites: tuple[str, ...], transformers_python: str, rounds: int, text_co
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             result = process.submit(tuning_step, is_lora, recompute, rounds).result()
         print(f"tuning, {'LoRA' if is_lora else 'all weights'}, {recompute=}:", result, flush=True)
-    for shape in ("mamba2-130m", "granite-4.0-h-350m") if "texts" in suites else ():
-        print(f"texts, {shape}:", many_texts(shape, text_count, rounds), flush=True)
+    if "texts" in suites:
+        print(f"texts, {texts[0]}:", many_texts(*texts), flush=True)
     for shape in ("mamba2-130m", "mamba-130m"):
         if "trace" in suites:
             print(f"trace, {shape}:", trace(shape, rounds), flush=True)
