@@ -100,7 +100,7 @@ def tune(
     from jssm.cli.locks import locked
     from jssm.formats.gguf.fingerprint import fingerprint
     from jssm.kernels.partitioning import DATA
-    from jssm.machine import agreed
+    from jssm.machine import agreed, require_memory
     from jssm.model import past_max_length
     from jssm.tuning import checkpoints
     from jssm.tuning.batches import Batches
@@ -124,6 +124,12 @@ def tune(
     replicas = engine.model.mesh.shape[DATA] if engine.model.mesh else 1
     if (batch_size := batch_size or 4 + -4 % replicas) % replicas:
         raise ValueError(f"--batch-size must be a multiple of the mesh's {replicas} replicas")
+
+    block_inputs = (
+        4 * len(engine.model.blocks) * engine.model.embedding.shape[1]
+    )  # a backward pass keeps these
+    size = batch_size // replicas * length * block_inputs
+    require_memory(size, "the least that a step keeps", "lower --length or --batch-size")
 
     reading |= {"framing": options.given(framing), "length": length, "after_state": kind == "state"}
     reading |= {"form": "whole"} if whole else {}

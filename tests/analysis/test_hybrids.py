@@ -49,7 +49,7 @@ def test_the_top_exponent_is_that_of_one_jvp_through_all_steps(model, tokens, cl
 
 
 def test_the_jacobian_passes_through_attention_and_layers_that_are_not_chosen(model, tokens):
-    model = dataclasses.replace(model, blocks=(*model.blocks, model.blocks[0]), chunk=8)
+    model = dataclasses.replace(model, blocks=(*model.blocks, model.blocks[0]))
     operator = analysis.jacobian(model, None, tokens[:STEPS], layers=[0, -1])
     vector = jax.random.normal(KEY, (operator.size,))
 
@@ -58,7 +58,9 @@ def test_the_jacobian_passes_through_attention_and_layers_that_are_not_chosen(mo
         parts = recurrent_parts(analysis.run(model, start, tokens[:STEPS]).state)
         return ravel_pytree((parts[0], parts[2]))[0]
 
-    assert_close(operator @ vector, jax.jit(lambda v: jax.jvp(advance, (0 * v,), (v,))[1])(vector), 1e-4)
+    image = operator @ vector
+    assert_close(image, jax.jit(lambda v: jax.jvp(advance, (0 * v,), (v,))[1])(vector), 1e-4)
+    assert_close(np.vdot(operator.transposed(image), vector), np.vdot(image, image), 1e-4)
 
 
 def test_states_that_analysis_makes_have_room(model, tokens):

@@ -97,18 +97,17 @@ def test_dt_of_zero_freezes_the_state_under_vmap(model, warm, tokens):
     assert_close(list(states), [warm[0].scan, run(model, warm, tokens, 9).state[0].scan])
 
 
-@pytest.mark.parametrize(("shape", "count"), [("mamba", 1), ("mamba2", 1), ("plamo2", 3), ("granite-moe", 3)])
+@pytest.mark.parametrize(("shape", "count"), [("mamba", 1), ("plamo2", 3), ("granite-moe", 3)])
 def test_derivatives_match_float64_differences_and_chain(model, warm, tokens, count):
-    model = dataclasses.replace(model, blocks=model.blocks[:count])  # one of each kind
+    model = dataclasses.replace(model, blocks=model.blocks[:count])  # one of each kind; Granite's is Mamba-2
     floats, rest = jssm.partition(warm[:count])
 
-    def loss(point, model, pieces=1):
-        def feed(state, piece):
+    def loss(point, model, cuts=()):
+        state = jssm.combine(point[0], rest)
+        for piece in jnp.split(point[1], cuts):
             result = run(model, state, piece)
-            return result.state, result.logits
-
-        _, logits = jax.lax.scan(feed, jssm.combine(point[0], rest), jnp.stack(jnp.split(point[1], pieces)))
-        return jnp.sin(logits[-1]).sum()
+            state = result.state
+        return jnp.sin(result.logits).sum()
 
     point, random = (floats, analysis.embed(model, tokens)), np.random.default_rng(1)
     direction = jax.tree.map(lambda x: 0.1 * random.standard_normal(x.shape, np.float32), point)
@@ -124,7 +123,7 @@ def test_derivatives_match_float64_differences_and_chain(model, warm, tokens, co
         behind, here, ahead = (float(jax.jit(loss)(each, model)) for each in moved)
     assert along(gradient) == pytest.approx((ahead - behind) / 2e-4, rel=2e-3)
     assert along(curved) == pytest.approx((ahead - 2 * here + behind) / 1e-8, rel=2e-3)
-    assert_close(jax.jit(jax.grad(loss), static_argnums=2)(point, model, 2), gradient, 2e-3)
+    assert_close(jax.jit(jax.grad(loss), static_argnums=2)(point, model, (10,)), gradient, 2e-3)
 
 
 @pytest.mark.parametrize("shape", ["mamba", "falcon-h1"])

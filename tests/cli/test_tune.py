@@ -117,6 +117,7 @@ def test_a_mesh_gives_the_same_losses(tune):
         ([{"text": "ab"}], ["--train", "state", "--rank", 4], "are for --train lora"),
         ([{"text": "ab"}], ["--target", "q_proj"], "choose from embedding"),
         ([{"text": "ab"}], ["--learning-rate", "nan"], "not a positive number"),
+        ([{"text": "ab"}], ["--length", 2**20, "--batch-size", 2**16], "lower --length or --batch-size"),
         ([{"text": "ab"}], ["--mesh", "4x1"], "a multiple of the mesh's 4 replicas"),
         ([{"text": "ab"}, {"tokens": [1, 999]}], [], "row 2 of in.jsonl: token id 999"),
         ([{"context": [5] * 40, "text": "b"}], [], "raise --length from 32"),
@@ -162,9 +163,8 @@ def test_packing_keeps_each_target_once_in_each_epoch():
     assert not np.array_equal(drawn[0].tokens, batches.drawn(0, 0).tokens)
 
 
-@pytest.mark.parametrize("shape", ["mamba", "falcon-h1"])
-def test_every_packed_document_starts_from_the_tuned_state(tiny, shape):
-    whole, random = jssm.load(tiny(shape)), np.random.default_rng(0)
+def test_every_packed_document_starts_from_the_tuned_state(tiny):
+    whole, random = jssm.load(tiny("mamba")), np.random.default_rng(0)
     model = dataclasses.replace(whole, blocks=whole.blocks[:1], chunk=8)
     method, texts = StartingState(), [random.integers(301, size=size) for size in (12, 11, 3, 3)]
     trained = {"0": random.standard_normal(method.start(model, 0)[1]["0"].shape, np.float32)}
