@@ -48,8 +48,9 @@ def test_the_top_exponent_is_that_of_one_jvp_through_all_steps(model, tokens, cl
     assert_close(exponent, np.log(np.linalg.norm(moved) / np.linalg.norm(direction)) / STEPS, 1e-3)
 
 
-def test_the_jacobian_passes_through_attention_and_layers_that_are_not_chosen(model, tokens):
-    model = dataclasses.replace(model, blocks=(*model.blocks, model.blocks[0]))
+def test_the_jacobian_passes_through_attention_and_a_feed_forward_layer(tiny, tokens):
+    whole = jssm.load(tiny("falcon-h1"))
+    model = dataclasses.replace(whole, blocks=whole.blocks[:3])
     operator = analysis.jacobian(model, None, tokens[:STEPS], layers=[0, -1])
     vector = jax.random.normal(KEY, (operator.size,))
 
