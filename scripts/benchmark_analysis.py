@@ -79,7 +79,7 @@ def many_texts(shape: str, count: int) -> str:
     """Record every block's residual over uneven texts, between two timings of prefill on 8 x 512 tokens."""
     model, random = load(shape), np.random.default_rng(0)
     lengths = np.clip(random.lognormal(3.3, 0.8, count), 4, 400).astype(int)
-    texts = [random.integers(model.vocabulary_size, size=length) for length in lengths]
+    texts = np.split(random.integers(model.vocabulary_size, size=lengths.sum()), lengths.cumsum()[:-1])
     prompts, state = (
         random.integers(model.vocabulary_size, size=(8, 512)),
         jssm.init_state(model, capacity=512),
@@ -92,7 +92,7 @@ def many_texts(shape: str, count: int) -> str:
         for prompt in prompts:
             jssm.prefill(model, state, prompt)[1].block_until_ready()
 
-    record([max(texts, key=len)])  # which compiles
+    record([texts[lengths.argmax()]])  # which compiles
     prefill(prompts[:1])
     start = peak_megabytes()
     before, during, after = map(

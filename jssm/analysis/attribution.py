@@ -83,7 +83,7 @@ def _integrate(
         return weight * (line * _gradient(model, state, start + place * line, metric)).sum(axis=1)
 
     # Short texts go a few at once, so that the weights are read once for them all.
-    most = max(model.chunk_size // len(line), 1)
+    most = max(model.chunk_size // max(len(line), 1), 1)
     at_once = max(count for count in range(1, most + 1) if len(nodes) % count == 0)
     return lax.map(term, _even_in_angle(line, start, nodes), batch_size=at_once).sum(axis=0)
 

@@ -99,7 +99,7 @@ def run(
         state, inputs, segments = checked_input(model, state, inputs, length, segment_ids)
     check_state(model, state)
     records, edits = checked_requests(model, record, edit)
-    records = tuple(within(each, len(inputs) if length is None else length) for each in records)
+    records = tuple(_within(each, len(inputs) if length is None else length) for each in records)
     arguments = model, records, edits, state, inputs, segments
     require_room_for(_run.eval_shape(*arguments).traces)
     result = _run(*arguments)
@@ -170,7 +170,7 @@ def require_room_for(traces: object, copies: float = 1) -> None:
     require_memory(int(copies * bytes_of(traces)), "these records", advice)
 
 
-def within(record: Recording, length: ArrayLike) -> Recording:
+def _within(record: Recording, length: ArrayLike) -> Recording:
     """Count negative positions from the last valid token."""
     if record.at is None:
         return record

@@ -125,23 +125,22 @@ def tune(
     if (batch_size := batch_size or 4 + -4 % replicas) % replicas:
         raise ValueError(f"--batch-size must be a multiple of the mesh's {replicas} replicas")
 
-    block_inputs = (
-        4 * len(engine.model.blocks) * engine.model.embedding.shape[1]
-    )  # a backward pass keeps these
-    size = batch_size // replicas * length * block_inputs
-    require_memory(size, "the least that a step keeps", "lower --length or --batch-size")
+    # A backward pass keeps at least each block's input, in float32.
+    floats = batch_size // replicas * length * len(engine.model.blocks) * engine.model.embedding.shape[1]
+    require_memory(4 * floats, "the least that a step keeps", "lower --length or --batch-size")
 
     reading |= {"framing": options.given(framing), "length": length, "after_state": kind == "state"}
     reading |= {"form": "whole"} if whole else {}
     documents = read_documents(engine, source, **reading)
-    parts = (
-        (documents, read_documents(engine, held_out, **reading)) if held_out else hold_out(documents, seed)
-    )
-    batches, unseen = (Batches(list(itertools.chain(*each)), length, batch_size) for each in parts)
+    if held_out:
+        others = read_documents(engine, held_out, **reading)
+    else:
+        documents, others = hold_out(documents, seed)
+    batches = Batches(list(itertools.chain(*documents)), length, batch_size)
+    unseen = Batches(list(itertools.chain(*others)), length, batch_size)
 
-    recipe = Recipe(
-        method, steps or (epochs or 1) * len(batches), learning_rate or method.learning_rate, seed
-    )
+    steps = steps or (epochs or 1) * len(batches)
+    recipe = Recipe(method, steps, learning_rate or method.learning_rate, seed)
     model, progress = recipe.start(engine.model)
     facts: dict[str, Any] = {"--train": kind, **dataclasses.asdict(method), "--seed": seed}
     facts |= {"--length": length, "--batch-size": batch_size, "--learning-rate": recipe.learning_rate}

@@ -41,7 +41,8 @@ def train(
         losses.clear()
 
     report()
-    saved_at, hidden = time.monotonic(), True if quiet or not is_first else None
+    saved_at = time.monotonic()
+    hidden = True if quiet or not is_first else None  # None hides it unless on a terminal
     bar = tqdm(total=recipe.steps, initial=progress.step, unit="step", disable=hidden)
     with bar, _noting_signals() as stop:
         while progress.step < recipe.steps:
@@ -49,10 +50,8 @@ def train(
             losses.append(loss)
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
             bar.update()
-            stops, is_late = (
-                agreed(int(stop.is_set())),
-                agreed(time.monotonic() - saved_at) > CHECKPOINT_SECONDS,
-            )
+            stops = agreed(int(stop.is_set()))
+            is_late = agreed(time.monotonic() - saved_at) > CHECKPOINT_SECONDS
             reports = progress.step * REPORTS % recipe.steps < REPORTS  # it has just passed a quarter
             if stops or is_late or reports:
                 save(progress)
