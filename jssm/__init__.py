@@ -21,6 +21,7 @@ __lazy_modules__ = [
     "jssm.pytree",
     "jssm.states",
     "jssm.text",
+    "jssm.weights",
 ]
 
 import jssm.analysis as analysis
@@ -40,11 +41,12 @@ from jssm.formats.sources import DEMO
 from jssm.formats.states import load_state, save_state
 from jssm.kernels.sampling import Sampling
 from jssm.layers.linear import Adapter
-from jssm.lora import add_adapter
+from jssm.lora import add_adapter, merge_adapters
 from jssm.model import Model
 from jssm.pytree import combine, partition
 from jssm.states import init_state
 from jssm.text import load_tokenizer
+from jssm.weights import parameters, with_parameters
 
 __all__ = [
     "DEMO",
@@ -63,6 +65,8 @@ __all__ = [
     "load",
     "load_state",
     "load_tokenizer",
+    "merge_adapters",
+    "parameters",
     "partition",
     "prefill",
     "sample",
@@ -72,4 +76,5 @@ __all__ = [
     "save_pretrained",
     "save_state",
     "step",
+    "with_parameters",
 ]

@@ -1,11 +1,12 @@
 """Time gradients and tracing, for docs/performance.md.
 
-    python scripts/benchmark_analysis.py state tuning trace
+    python scripts/benchmark_analysis.py state tuning trace texts
     python scripts/benchmark_analysis.py inputs --transformers-python other-venv/bin/python
 
 transformers needs an environment of its own, with torch, since it takes an older `tokenizers` than jssm.
 """
 
+import collections
 import concurrent.futures
 import dataclasses
 import itertools
@@ -44,7 +45,7 @@ def state_gradient(rounds: int) -> str:
 def over_forward(function: Callable[..., jax.Array], rounds: int, *operands: object) -> str:
     programs = {"forward": jax.jit(function), "gradient": jax.jit(jax.grad(function))}
     seconds = in_turn({name: timed(program, *operands) for name, program in programs.items()}, rounds)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+    peak = peak_megabytes()
     return (
         f"{seconds['gradient']:.2f} s, {seconds['gradient'] / seconds['forward']:.2f}x the forward, {peak} MB"
     )
@@ -74,6 +75,40 @@ def trace(shape: str, rounds: int) -> str:
     return f"{seconds['traced'] / seconds['plain']:.2f}x a plain prefill"
 
 
+def many_texts(shape: str, count: int) -> str:
+    """Record every block's residual over uneven texts, between two timings of prefill on 8 x 512 tokens."""
+    model, random = load(shape), np.random.default_rng(0)
+    lengths = np.clip(random.lognormal(3.3, 0.8, count), 4, 400).astype(int)
+    texts = np.split(random.integers(model.vocabulary_size, size=lengths.sum()), lengths.cumsum()[:-1])
+    prompts, state = (
+        random.integers(model.vocabulary_size, size=(8, 512)),
+        jssm.init_state(model, capacity=512),
+    )
+
+    def record(texts: list[np.ndarray]) -> None:
+        collections.deque(analysis.run_texts(model, texts, "residual"), maxlen=0)
+
+    def prefill(prompts: np.ndarray) -> None:
+        for prompt in prompts:
+            jssm.prefill(model, state, prompt)[1].block_until_ready()
+
+    record([texts[lengths.argmax()]])  # which compiles
+    prefill(prompts[:1])
+    start = peak_megabytes()
+    before, during, after = map(
+        next, (timed(prefill, prompts), timed(record, texts), timed(prefill, prompts))
+    )
+    ours, plain = lengths.sum() / during, prompts.size / min(before, after)
+    return (
+        f"{lengths.sum():,} tokens at {ours:.0f} a second, {ours / plain:.0%} of prefill's {plain:.0f}; "
+        f"peak memory went from {start} to {peak_megabytes()} MB"
+    )
+
+
+def peak_megabytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
+
+
 def input_gradient(shape: str, python: str, rounds: int) -> str:
     config, script = configs()[shape], Path(__file__).with_name("peer_transformers.py")
     described = json.dumps([config.architecture, config.vocabulary_size, config.keys, thread_count()])
@@ -94,10 +129,13 @@ def input_gradient(shape: str, python: str, rounds: int) -> str:
 
 
 @click.command(help=__doc__)
-@click.argument("suites", type=click.Choice(["state", "tuning", "trace", "inputs"]), nargs=-1, required=True)
+@click.argument(
+    "suites", type=click.Choice(["state", "tuning", "trace", "texts", "inputs"]), nargs=-1, required=True
+)
 @click.option("--transformers-python", default="python", show_default=True)
 @click.option("--rounds", default=3, show_default=True)
-def main(suites: tuple[str, ...], transformers_python: str, rounds: int) -> None:
+@click.option("--texts", type=(str, int), default=("mamba2-130m", 2000), help="That suite's shape and count.")
+def main(suites: tuple[str, ...], transformers_python: str, rounds: int, texts: tuple[str, int]) -> None:
     if "state" in suites:
         print("state, mamba2-130m:", state_gradient(rounds), flush=True)
     for is_lora, recompute in itertools.product((True, False), (None, True)) if "tuning" in suites else ():
@@ -105,6 +143,8 @@ def main(suites: tuple[str, ...], transformers_python: str, rounds: int) -> None
         with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             result = process.submit(tuning_step, is_lora, recompute, rounds).result()
         print(f"tuning, {'LoRA' if is_lora else 'all weights'}, {recompute=}:", result, flush=True)
+    if "texts" in suites:
+        print(f"texts, {texts[0]}:", many_texts(*texts), flush=True)
     for shape in ("mamba2-130m", "mamba-130m"):
         if "trace" in suites:
             print(f"trace, {shape}:", trace(shape, rounds), flush=True)
