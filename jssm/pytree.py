@@ -103,11 +103,16 @@ def partition[T](tree: T, within: type | None = None) -> tuple[T, T]:
 
     def mark(node: object) -> object:
         counts = within is None or isinstance(node, within)
-        return jax.tree.map(lambda leaf: counts and jnp.issubdtype(leaf.dtype, jnp.floating), node)
+        return jax.tree.map(lambda leaf: counts and _is_differentiable(leaf.dtype), node)
 
     marks = jax.tree.map(mark, tree, is_leaf=lambda node: isinstance(node, within or ()))
     chosen = jax.tree.map(lambda leaf, marked: leaf if marked else None, tree, marks)
     return chosen, jax.tree.map(lambda leaf, marked: None if marked else leaf, tree, marks)
+
+
+def _is_differentiable(dtype: jnp.dtype) -> bool:
+    """Floats of 8 bits count as quantized: a gradient would be rounded to them too."""
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
 
 
 def combine[T](chosen: T, rest: T) -> T:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import runpy
 
+import jax
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -13,6 +14,8 @@ from jssm.architectures import published, with_placeholders
 from jssm.architectures.synthetic import RandomCheckpoint
 from jssm.cli import main
 from jssm.formats.configs import configs
+from jssm.formats.gguf.fingerprint import fingerprint
+from jssm.states import bytes_of
 from tests import oracle
 from tests.files import SHAPES, SHARED, retyped, rewrite
 
@@ -89,11 +92,16 @@ def test_falcon_mamba_has_its_own_epsilon():
     assert (block.norm.eps, block.mixer.norms[0].eps) == (1e-5, 1e-6)
 
 
-@pytest.mark.parametrize("mesh", [None, "1x1"])
-def test_f8_weights_load_exactly(tiny, tmp_path, mesh):
+@pytest.mark.parametrize(("mesh", "forms"), [(None, "tuned"), ("1x1", "tuned"), (None, "accelerator")])
+def test_f8_weights_load_exactly(tiny, tmp_path, mesh, forms):
     codes = np.resize(np.setdiff1d(np.arange(256), [127, 255]), (128, 32)).astype(np.uint8)
     path = rewrite(tiny("mamba"), tmp_path / "file", tensors={"blk.0.ssm_in.weight": codes.view(np.int8)})
-    jssm.save(tmp_path / "saved", jssm.load(retyped(path, "blk.0.ssm_in.weight", 43), mesh=mesh))
+    with jssm.kernels.forms(forms):
+        model = jssm.load(retyped(path, "blk.0.ssm_in.weight", 43), mesh=mesh)
+    jssm.save(tmp_path / "saved", model)
+    assert bytes_of(model.blocks[0].mixer.in_proj.weight) == codes.size * (1 if forms == "tuned" else 2)
+    assert fingerprint(model) == fingerprint(jssm.load(tmp_path / "saved"))
+    assert all(leaf.itemsize > 1 for leaf in jax.tree.leaves(jssm.partition(model)[0]))
     exponent, mantissa = (codes >> 3 & 15).astype(int), codes & 7
     magnitudes = np.where(exponent, (8 + mantissa) * 2.0 ** (exponent - 10), mantissa * 2.0**-9)
     assert np.array_equal(

@@ -2,6 +2,7 @@ import dataclasses
 import os
 
 import gguf
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given
@@ -158,3 +159,10 @@ def test_a_scale_of_zero_gives_the_fingerprint_no_negative_zero():
     panels = np.empty(data_shape((32, 64), "NVFP4"), np.uint8)
     packing.pack("NVFP4", rows, panels)
     assert not stored_bytes(Matrix(panels, (32, 64), "NVFP4"), "F32").view(np.uint8).any()
+
+
+def test_every_float8_is_widened_exactly_and_keeps_its_sign():
+    weights = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).reshape(256, 1)
+    matrix = Matrix.from_array(weights)
+    np.testing.assert_array_equal(matrix @ np.ones(1, np.float32), weights.astype(np.float32)[:, 0])
+    np.testing.assert_array_equal(matrix.take(np.arange(256)), weights.astype(np.float32))

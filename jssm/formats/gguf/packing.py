@@ -19,7 +19,9 @@ FLOATS: dict[str, np.dtype] = {
 }
 
 HELD_AS = {"F8_E4M3": "BF16"}
-"""Float types that are read into a wider one, which holds each of their values exactly."""
+"""Float types that an accelerator and a saved file hold in a wider one, which has each of their values."""
+
+PANEL_FLOATS = FLOATS | {"F8_E4M3": np.dtype(jnp.float8_e4m3fn)}
 
 READABLE = FLOATS.keys() | HELD_AS.keys() | LAYOUTS.keys() - {WIDENED} | TRANSCODINGS.keys()
 
@@ -27,7 +29,7 @@ _F8_E4M3_VALUES = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(
 
 
 def layout_of(tensor_type: str) -> str | None:
-    if tensor_type in FLOATS or tensor_type in HELD_AS:
+    if tensor_type in PANEL_FLOATS:
         return None
     return TRANSCODINGS[tensor_type].layout_name if tensor_type in TRANSCODINGS else tensor_type
 
@@ -113,7 +115,7 @@ def _matching_words(
     tensor_type: str, rows: np.ndarray, panels: np.ndarray
 ) -> Iterator[tuple[np.ndarray, ...]]:
     """Views of the same words in both arrangements."""
-    size = FLOATS[tensor_type].itemsize if tensor_type in FLOATS else LAYOUTS[tensor_type].size
+    size = LAYOUTS[tensor_type].size if tensor_type in LAYOUTS else PANEL_FLOATS[tensor_type].itemsize
     blocks = rows.reshape(len(panels), PANEL, -1, size)
     interleaved = panels.view(np.uint8)
     for start, stop, width in (

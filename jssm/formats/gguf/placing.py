@@ -21,6 +21,7 @@ from jssm.formats.gguf.weights import (
     read_array,
     read_weights,
     reading_threads,
+    unwidened,
 )
 from jssm.kernels.choice import current_forms
 from jssm.kernels.partitioning import MODEL
@@ -50,7 +51,7 @@ class Placement:
     def fill(self, model: Model) -> Model:
         """Replace every placeholder. Planes go a tensor at a time, and each shard to its own device."""
         if not uses_planes(self.mesh):
-            return self._replicated(as_dense(model, self.dense) if self.dense else model)
+            return self._replicated(as_dense(model, self.dense) if self.dense else unwidened(model))
         with reading_threads() as threads:
             return map_with_axes(functools.partial(self._sharded, threads), model)
 

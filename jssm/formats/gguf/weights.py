@@ -54,7 +54,7 @@ def abstract_weights[T](placeholders: T, sharding: Sharding | None = None) -> T:
             return jax.ShapeDtypeStruct(leaf.shape, np.float32, sharding=sharding)
         shape, dtype = (
             data_shape(leaf.shape, leaf.layout),
-            packing.FLOATS.get(placeholder_of(leaf).read_as, np.uint8),
+            packing.PANEL_FLOATS.get(placeholder_of(leaf).read_as, np.uint8),
         )
         return jax.tree.map(lambda _: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding), leaf)
 
@@ -87,6 +87,16 @@ def as_dense[T](placeholders: T, dtype: str) -> T:
         return Matrix(converted, matrix.shape)
 
     return map_nodes(change, placeholders, Matrix)
+
+
+def unwidened[T](placeholders: T) -> T:
+    """Mark the matrices of a narrow float type to be read as they are stored, which panels can hold."""
+
+    def change(each: Placeholder) -> Placeholder:
+        is_narrow = each.tensor.type in packing.HELD_AS and not each.converted
+        return dataclasses.replace(each, converted=each.tensor.type) if is_narrow else each
+
+    return map_nodes(lambda matrix: jax.tree.map(change, matrix), placeholders, Matrix)
 
 
 def read_array(placeholder: Placeholder) -> np.ndarray:

@@ -84,14 +84,14 @@ def _encoded(value: object) -> object:
 
 
 def _own_type(matrix: Matrix) -> str | None:
-    floats = {dtype: name for name, dtype in packing.FLOATS.items()}
+    floats = {dtype: name for name, dtype in packing.PANEL_FLOATS.items()}
     return matrix.layout or floats.get(jax.tree.leaves(matrix)[0].dtype)
 
 
 def stored_type(weights: Matrix | np.ndarray) -> str:
     """Give the tensor type that holds these weights without loss."""
     own = _own_type(weights) if isinstance(weights, Matrix) else None
-    return "F32" if own is None or own in (WIDENED, *TRANSCODINGS) else own
+    return "F32" if own is None or own in (WIDENED, *TRANSCODINGS) else packing.HELD_AS.get(own, own)
 
 
 def stored_bytes(weights: Matrix | np.ndarray, tensor_type: str) -> np.ndarray:

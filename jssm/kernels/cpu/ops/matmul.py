@@ -102,8 +102,8 @@ def _scheduled(
 
 
 def float_rows(data: jax.Array, state: None, rows: jax.Array, *, in_place: bool) -> tuple[None, jax.Array]:
-    """XLA's own gather would first widen the whole of a bfloat16 matrix."""
-    if data.dtype != jnp.bfloat16 or data.shape[2:] != (PANEL,):
+    """XLA's own gather would first widen the whole of a matrix of these types."""
+    if data.dtype not in (jnp.bfloat16, jnp.float8_e4m3fn) or data.shape[2:] != (PANEL,):
         raise UncoveredError
     result = jax.ShapeDtypeStruct((rows.size, data.shape[1]), data.dtype)
     how = Launch(rows.size, result.size, [result])

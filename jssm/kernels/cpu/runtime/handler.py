@@ -16,7 +16,7 @@ Task = Callable[[int, tuple[Ref, ...]], None]
 Buffers = tuple[tuple[str, int], ...]  # the dtype and rank of each operand, and then of each result
 
 VERSION = 0 | 3 << 32  # 0.3. XLA keeps its layout for as long as it accepts a handler that declares it.
-ELEMENTS = {"float32": F32, "int32": I32, "float16": I16, "bfloat16": I16, "uint8": I8}
+ELEMENTS = {"float32": F32, "int32": I32, "float16": I16, "bfloat16": I16, "float8_e4m3fn": I8, "uint8": I8}
 
 # Positions, in 64-bit words, of the fields that we use in the structures of xla/ffi/api/c_api.h.
 FRAME_EXTENSION, FRAME_API, FRAME_CONTEXT = 1, 2, 3

@@ -12,6 +12,7 @@ from jssm.kernels.cpu.simd import host
 from jssm.kernels.cpu.simd.macros import (
     F32,
     I8,
+    I16,
     I32,
     I64,
     Integer,
@@ -180,8 +181,15 @@ def from_bfloat16(bits: Tile) -> Tile:
     return (zero_extend(bits) << 16).view(F32)
 
 
+def from_float8(bits: Tile) -> Tile:
+    """Widen E4M3 by way of float16, whose subnormals are not flushed. Its largest pattern is NaN."""
+    halves = bits.astype(I16) << 7 & -0x4080  # without the second copy of the sign
+    return from_float16(where(halves & 0x3F80 >= 0x3F80, 0x7E00, halves)) * 2.0**8
+
+
 def to_float32(x: Tile, dtype: str) -> Tile:
-    return from_float16(x) if dtype == "float16" else from_bfloat16(x) if dtype == "bfloat16" else x
+    widen = {"float16": from_float16, "bfloat16": from_bfloat16, "float8_e4m3fn": from_float8}.get(dtype)
+    return widen(x) if widen else x
 
 
 @macro
