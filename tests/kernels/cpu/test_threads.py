@@ -50,3 +50,18 @@ def test_a_kernel_that_does_not_compile_fails_its_call_and_says_why(capfd):
     with pytest.raises(jax.errors.JaxRuntimeError, match="has not compiled"):
         jax.block_until_ready(launch(broken, Launch(1, 1, [x]), x))
     assert "no such tile" in capfd.readouterr().err
+
+
+AFTER_MAIN = """
+import threading, numpy as np
+from jssm.kernels import rms_norm
+def work():
+    threading.main_thread().join()
+    x = np.full(16, 2, "f4")
+    print(rms_norm(x, x, 1e-30 * np.random.rand())[0])  # a kernel that no cache has
+threading.Thread(target=work).start()
+"""
+
+
+def test_a_thread_compiles_a_kernel_after_the_main_one_has_ended():
+    assert run_python("-c", AFTER_MAIN).stdout == "2.0\n"

@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 from jssm.cache import DiskCache, cache_folder, digest_of_sources
 from jssm.kernels.cpu.simd import host
 
-OPTIMIZATION = 3 if os.environ.get("NUMBA_OPT") not in ("0", "1", "2") else int(os.environ["NUMBA_OPT"])
+OPTIMIZATION = {"0": 0, "1": 1, "2": 2}.get(os.environ.get("NUMBA_OPT", ""), 3)
 
 _disk_cache = functools.cache(DiskCache)
 
@@ -57,8 +57,7 @@ def _link(name: str, code: bytes) -> int:
 
 @functools.cache
 def _linker() -> llvm.ExecutionEngine:
-    linker = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
-    return linker
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
 
 
 def _target_machine() -> llvm.TargetMachine:

@@ -3,12 +3,12 @@
 A new kernel compiles on another thread while JAX lowers and XLA compiles. A call that comes first waits.
 """
 
-import concurrent.futures
 import ctypes
 import functools
 import hashlib
 import pkgutil
 import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterable
@@ -20,6 +20,7 @@ import numpy as np
 from jssm.kernels.cpu.runtime import native
 from jssm.kernels.cpu.runtime.board import (
     CELLS,
+    COMPILING,
     FAILED,
     HELPER,
     KERNELS,
@@ -38,7 +39,7 @@ NOT_LOADED = b"this program uses a jssm kernel that this process has not compile
 
 _lock = threading.RLock()
 _names: dict[int, str] = {}  # of the machine code, by digest
-_compiler = concurrent.futures.ThreadPoolExecutor(1, "jssm-compiler")
+_compiling = threading.Lock()
 
 
 def is_available() -> bool:
@@ -55,7 +56,9 @@ def register(description: str, source: bytes, make: Callable[[], Callable[..., i
         if digest not in _names:
             name = native.name_for(description + source.hex())
             if not _load(digest, name):
-                _compiler.submit(_compile, _enter(digest, name), name, make)
+                # An executor would refuse a caller that outlives the main thread.
+                arguments = _enter(digest, name), name, make
+                threading.Thread(target=_compile, args=arguments, daemon=False).start()
     return digest
 
 
@@ -73,7 +76,8 @@ def load_again(kernels: Iterable[tuple[int, str]]) -> bool:
 
 def address_of(digest: int) -> int:
     """Wait for a kernel, and give the address of its task."""
-    _compiler.submit(int).result()
+    while _cell(digest)[1] == COMPILING:
+        time.sleep(0.01)
     return int(_cell(digest)[1])
 
 
@@ -85,7 +89,8 @@ def _load(digest: int, name: str) -> bool:
 
 def _compile(cell: np.ndarray, name: str, make: Callable[[], Callable[..., int]]) -> None:
     try:
-        cell[1] = native.build(name, make())
+        with _compiling:
+            cell[1] = native.build(name, make())
     except Exception:
         traceback.print_exc()  # no caller is left to raise it to, and the program's own error cannot hold it
         cell[1] = FAILED
