@@ -58,8 +58,11 @@ class Keys:
 
     def refuse_other_keys(self, prefix: str = "", advice: str = "") -> None:
         """Refuse any key with this prefix that has not been asked for."""
-        for key, value in self.keys.items():
-            if key.startswith(prefix) and (name := self._prefix + key) not in self._asked:
-                raise ModelError(
-                    f"key {name:.100} = {value!r:.60} is unexpected, and may change the arithmetic{advice}"
-                )
+        names = (self._prefix + key for key in self.keys if key.startswith(prefix))
+        if unread := [name for name in names if name not in self._asked]:
+            name, value = unread[0], self.metadata.values[unread[0]]
+            others = f". The same goes for {', '.join(unread[1:]):.300}" if unread[1:] else ""
+            raise ModelError(
+                f"key {name:.100} = {value!r:.60} is unexpected, and may change the arithmetic"
+                f"{advice}{others}"
+            )

@@ -49,18 +49,23 @@ HARMLESS = (
     # Labels.
     *("_*", "architectures", "auto_map", "*_version", "unsloth_*", "id2label", "label2id", "problem_type"),
     *("task_specific_params", "finetuning_task", "tokenizer_class", "*_token_id", "pad_vocab_size_multiple"),
+    *("name_or_path", "model_max_length", "max_seq_len", "transformers.js_config"),
     # Training.
     *("initializer_range", "rescale_prenorm_residual", "*_dropout", "gradient_checkpointing"),
     *("time_step_min", "time_step_max", "time_step_floor", "time_step_scale", "time_step_init_scheme"),
-    *("router_aux_loss_coef", "z_loss_coefficient"),
+    *("router_aux_loss_coef", "z_loss_coefficient", "keys_to_ignore_at_inference", "pretraining_tp"),
     # How PyTorch is to compute the same function, and what it is to return.
     *("dtype", "torch_dtype", "residual_in_fp32", "mamba_ssm_cache_dtype", "attn_implementation"),
     *("use_cache", "use_mamba_kernels", "use_*mambapy", "use_associative_scan"),
     *("chunk_size", "mamba_chunk_size"),
     *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict", "is_decoder"),
     *("num_logits_to_keep", "chunk_size_feed_forward", "torchscript", "is_encoder_decoder"),
+    *("use_bfloat16", "tf_legacy_loss", "tie_encoder_decoder"),
     # Defaults for generation.
     *("max_length", "min_length", "do_sample", "temperature", "top_k", "top_p", "num_beams", "*_penalty"),
+    *("max_new_tokens", "typical_p", "early_stopping", "num_beam_groups", "*no_repeat_ngram_size"),
+    *("num_return_sequences", "output_scores", "return_dict_in_generate", "remove_invalid_values"),
+    *("bad_words_ids", "*suppress_tokens"),
 )
 """Settings that bear on no logit."""
 
@@ -77,6 +82,8 @@ def translate(values: Mapping[str, Any]) -> Translation:
     for key in ("quantization_config", "quantization"):
         config.require(key, key not in config.keys, "absent: load the unquantized weights, with matrix_type")
     translation = FAMILIES[kind].read(config)
+    config.only("pruned_heads", {})
+    config.only("add_cross_attention", False)
     config.ignore(*HARMLESS)
     config.refuse_other_keys(advice=". If it is only a note, remove it or start its name with _")
     return translation

@@ -20,7 +20,7 @@ TABLE: Table = {
 def read(config: Settings) -> Translation:
     parts.plain_mixer(config, "hidden_act", "mamba_conv_bias", "mamba_proj_bias", "projectors_bias")
     config.only("mamba_use_mlp", True)
-    config.ignore("mlp_expansion_factor")
+    config.ignore("mlp_expansion_factor", "expansion_factor")
     keys = config.translated(TABLE) | parts.dt_limits(config)
     expanded = config.size("mamba_expand", 2) * keys["embedding_length"]
     inner = config.size("mamba_d_ssm", expanded if "mamba_d_ssm" in config.nulls else 1024)

@@ -35,6 +35,7 @@ def read(config: Settings) -> Translation:
     attending, routed = layers[_every(config, "attn", 8, 4)], layers[_every(config, "expert", 2, 1)]
     kv_heads, head_dim = parts.attention_sizes(config, keys, kv_heads=8)
     keys |= parts.attention_keys([kv_heads * (i in attending) for i in layers], head_dim)
+    config.only("mamba_inner_layernorms", True)
     config.ignore("n_ctx", "calc_logits_for_entire_prompt")
 
     links = parts.ends(config, "model.embed_tokens", "model.final_layernorm")

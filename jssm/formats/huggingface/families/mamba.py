@@ -58,8 +58,9 @@ def dt_rank(config: Settings, key: str, width: int) -> int:
 def _stack(config: Settings, architecture: str, keys: Values, mixer: Links, tied: bool) -> Translation:
     parts.plain_mixer(config, "hidden_act", "use_conv_bias", "use_bias")
     # Left over from the configs of the `mamba_ssm` package.
-    config.ignore("d_model", "d_inner", "n_layer", "fused_add_norm")
-    for key, usual in {"rms_norm": True, "ssm_cfg": {}, "d_intermediate": 0, "attn_layer_idx": []}.items():
+    config.ignore("d_model", "d_inner", "n_layer", "fused_add_norm", "tie_embeddings", "attn_cfg")
+    config.only("ssm_cfg", {}, {"layer": "Mamba2" if architecture == "mamba2" else "Mamba1"})
+    for key, usual in {"rms_norm": True, "d_intermediate": 0, "attn_layer_idx": []}.items():
         config.only(key, usual)
     links = parts.ends(config, "backbone.embeddings", "backbone.norm_f", tied)
     layer = parts.weights(attn_norm="norm") | parts.within("mixer", mixer)

@@ -44,8 +44,11 @@ _ATTENTION = {
 def read(config: Settings) -> Translation:
     config.only("mamba_enabled", True)
     config.only("use_predefined_initial_state", False)
+    config.only("hidden_act", "silu")
+    config.only("scale_embedding", False)
     # `linear_type` and `fp8_accum_dtype` say how it was trained. The others are unread.
     config.ignore("linear_type", "fp8_accum_dtype", "image_proj_type", "sliding_window")
+    config.ignore("capacity_factor", "eval_offload_moe", "group_size")  # for experts, which it lacks
     keys = config.translated(TABLE)
     layers, step = parts.layers(config, keys), config.size("mamba_step", 2, least=2)
     attending = layers[step // 2 :: step] or layers[-1:]
