@@ -11,7 +11,7 @@ Source = str | os.PathLike[str]
 DEMO = Path(__file__).parents[1] / "demo" / "austen.gguf"
 
 _ADDRESS = re.compile(r"(hf|https?)://")
-_SHORT_NAME = re.compile(r"(hf|huggingface)\.co/.+|\w[\w.-]*/\w[\w.-]*([:@].+)?")
+_SHORT_NAME = re.compile(r"(hf|huggingface)\.co/.+|\w[\w.-]*/\w[\w.-]*([:@].+|/)?")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,5 +72,7 @@ def _is_on_hub(source: Source) -> bool:
         return False
     if _ADDRESS.match(source):
         return True
-    could_be_path = Path(source.split("/")[0]).exists() or re.fullmatch(r"[^/@]+/[^/@]+\.gguf", source, re.I)
+    could_be_path = Path(source.split("/")[0]).exists() or re.fullmatch(
+        r"[^/@]+/[^/@]+\.gguf/?", source, re.I
+    )
     return bool(_SHORT_NAME.fullmatch(source)) and not could_be_path

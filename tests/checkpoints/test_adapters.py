@@ -114,10 +114,13 @@ def test_adapters_in_the_wrong_place(folder_of, tmp_path):
         jssm.load(adapter)
     with pytest.raises(jssm.ModelError, match=r"cannot apply tensor layers\.0\.mixer\.out_proj\.lora_A"):
         jssm.load(folder_of("jamba"), lora=adapter)
-    with pytest.raises(jssm.ModelError, match=r"has no adapter_config\.json"):
+    with pytest.raises(jssm.ModelError, match=r"has no adapter_config\.json: it is a model"):
         jssm.load(folder_of("mamba"), lora=folder_of("mamba"))
     with pytest.raises(ValueError, match="PEFT cannot apply an adapter to ssm_out in a mamba"):
         jssm.save_peft_adapter(adapter, model := jssm.load(folder_of("mamba"), lora=adapter))
+    several = write_adapter(tmp_path / "several", folder_of("mamba"), ["in_proj", "dt_proj", "out_proj"])
+    with pytest.raises(ValueError, match=r"to ssm_dt or ssm_out in a mamba: .* such as \['ssm_in'\]"):
+        jssm.save_peft_adapter(adapter, jssm.load(folder_of("mamba"), lora=several))
     with pytest.raises(ValueError, match="cannot hold adapters"):
         jssm.save_pretrained(tmp_path / "model", model)
     assert json.loads((adapter / "adapter_config.json").read_text())["target_modules"] == ["out_proj"]

@@ -17,6 +17,12 @@ A_LOG = "backbone.layers.1.mixer.A_log"
         ("mamba", {"model_type": "llama"}, "model_type 'llama' is not supported"),
         ("mamba", {"model_type": None, "d_model": 32}, "config of the mamba_ssm package"),
         ("mamba", {"logit_cap": 30}, "key logit_cap = 30 is unexpected, and may change the arithmetic"),
+        ("mamba", {"a": 1, "b": 2, "c": 3}, "key a = 1 is unexpected.*The same goes for b, c$"),
+        ("mamba", {"pruned_heads": {"0": [1]}}, "key pruned_heads"),
+        ("mamba", {"ssm_cfg": {"layer": "Mamba2"}}, "key ssm_cfg"),
+        ("jamba", {"mamba_inner_layernorms": False}, "key mamba_inner_layernorms is False"),
+        ("plamo2", {"scale_embedding": True}, "key scale_embedding is True"),
+        ("plamo2", {"n_expert": 8}, "key n_expert = 8 is unexpected"),
         ("mamba", {"quantization_config": {"bits": 4}}, "load the unquantized weights"),
         ("mamba", {"hidden_act": "gelu"}, "key hidden_act is gelu, but must be silu"),
         ("mamba", {"use_bias": True}, "key use_bias is True"),
@@ -42,6 +48,27 @@ A_LOG = "backbone.layers.1.mixer.A_log"
 def test_a_setting_that_cannot_be_honoured(folder_of, tmp_path, family, settings, message):
     with pytest.raises(jssm.ModelError, match=rf"copy/config\.json: .*{message}"):
         jssm.load(edited(folder_of(family), tmp_path / "copy", **settings))
+
+
+# What transformers 4 writes for any model, when asked for the whole config.
+GENERAL = json.loads("""{
+    "use_bfloat16": false, "tf_legacy_loss": false, "pruned_heads": {}, "add_cross_attention": false,
+    "tie_encoder_decoder": false, "early_stopping": false, "num_beam_groups": 1, "typical_p": 1.0,
+    "no_repeat_ngram_size": 0, "encoder_no_repeat_ngram_size": 0, "num_return_sequences": 1,
+    "output_scores": false, "return_dict_in_generate": false, "remove_invalid_values": false
+}""")
+PUBLISHED = json.loads("""{
+    "plamo2": {"capacity_factor": 1.0, "eval_offload_moe": false, "expert_dropout": 0.0, "group_size": 1024,
+        "n_expert": null, "linear_type": "fp8", "sliding_window": 2048, "model_max_length": 2048},
+    "jamba": {"mamba_inner_layernorms": true, "n_ctx": 262144, "calc_logits_for_entire_prompt": false},
+    "mamba2": {"ssm_cfg": {"layer": "Mamba2"}, "attn_cfg": {}, "attn_layer_idx": [], "tie_embeddings": true}
+}""")
+
+
+@pytest.mark.parametrize("family", PUBLISHED)
+def test_keys_that_change_nothing_are_not_refused(folder_of, tmp_path, family):
+    folder = edited(folder_of(family), tmp_path / "copy", **GENERAL, **PUBLISHED[family])
+    assert repr(jssm.load(folder, abstract=True)) == repr(jssm.load(folder_of(family), abstract=True))
 
 
 @pytest.mark.parametrize(
@@ -122,6 +149,19 @@ def test_an_incomplete_folder(folder_of, tmp_path):
 def test_a_file_in_place_of_its_folder(folder_of, file):
     with pytest.raises(jssm.ModelError, match=r"name (the|its) folder"):
         jssm.load(folder_of("mamba") / file)
+
+
+def test_slips_get_advice_that_works(folder_of, tmp_path):
+    folder = edited(folder_of("mamba"), tmp_path / "snapshots" / "abc")
+    for above in (tmp_path, folder.parent):
+        with pytest.raises(jssm.ModelError, match=r"name a checkpoint in it, such as .*snapshots/abc$"):
+            jssm.load(above)
+    (folder / "model.safetensors").rename(folder / "best.safetensors")
+    with pytest.raises(jssm.ModelError, match=r"has best\.safetensors.*rename it model\.safetensors"):
+        jssm.load(folder)
+    (folder / "model.safetensors").symlink_to("../../blobs/123")
+    with pytest.raises(jssm.ModelError, match=r"model\.safetensors: this is a link to .*123, which is miss"):
+        jssm.load(folder)
 
 
 def test_a_sample_of_mutations(tmp_path):

@@ -80,6 +80,8 @@ def test_only_a_checkpoint_is_replaced_and_only_by_a_whole_one(folder_of, tiny, 
         with pytest.raises(FileExistsError):
             jssm.save_pretrained(other, model)
 
+    jssm.save_pretrained(tmp_path / "runs" / "first", model)
+    assert "model.safetensors" in contents(tmp_path / "runs" / "first")
     jssm.save_pretrained(folder, model)
     assert [name for name in contents(folder) if name.startswith("model")] == ["model.safetensors"]
     assert ((folder / "notes.txt").read_text(), jssm.load_tokenizer(folder).chat_template) == ("mine", None)

@@ -157,7 +157,7 @@ def test_a_checkpoint_comes_from_one_commit_and_then_works_offline(hub, tmp_path
     adapter = write_adapter(tmp_path / "adapter", folder, ["in_proj"])
     hub.files.update({path.name: path for path in shard(folder).iterdir()} | {"pytorch_model.bin": DEMO})
     hub.files.update({f"tuned/{path.name}": path for path in adapter.iterdir()})
-    assert jssm.load_tokenizer("owner/repo").encode("the") == jssm.load_tokenizer(folder).encode("the")
+    assert jssm.load_tokenizer("owner/repo/").encode("the") == jssm.load_tokenizer(folder).encode("the")
     assert not any("model" in file for _, file in hub.downloads)
 
     hub.on_download = lambda: hub.refs.update(main=NEW)

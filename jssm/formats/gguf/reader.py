@@ -201,17 +201,26 @@ def blaming(path: Source) -> Iterator[None]:
 def open_file(path: Path) -> BinaryIO:
     if path.exists() and not path.is_file() and not path.is_dir():
         raise ModelError("this is a pipe or a device: save the model as a file")
+    if path.is_symlink() and not path.exists():
+        raise ModelError(
+            f"this is a link to {path.readlink()}, which is missing: copy the file itself, or {AGAIN}"
+        )
     return path.open("rb")
+
+
+def _within(folder: Path) -> str:
+    """Say what a user who named this folder may have meant."""
+    if file := min(folder.glob("*.gguf"), default=None):
+        return f"name a file in it, such as {file.name}"
+    configs = [*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")]
+    return f"name a checkpoint in it, such as {min(configs).parent}" if configs else CONVERT
 
 
 def read_header(source: Source) -> Header:
     """Read the header of a file on this machine."""
     with blaming(path := Path(source)):
         if path.is_dir():
-            inside = [each.name for each in sorted(path.glob("*.gguf"))]
-            raise ModelError(
-                f"this is a folder: {f'name a file in it, such as {inside[0]}' if inside else CONVERT}"
-            )
+            raise ModelError(f"this is a folder: {_within(path)}")
         with open_file(path) as file:
             require_gguf(file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -26,7 +26,7 @@ MERGE = "merge it with PEFT's merge_and_unload, and load the result"
 
 _HARMLESS = (
     *("_*", "*_version", "auto_mapping", "base_model_name_or_path", "revision", "task_type"),
-    "inference_mode",
+    *("inference_mode", "unsloth_*"),
     *("lora_dropout", "megatron_core", "qalora_group_size", "eva_config", "runtime_config", "loftq_config"),
     # The tensors show what these chose.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
@@ -49,6 +49,8 @@ def pair_names(module: str, is_embedding: bool) -> tuple[str, ...]:
 
 def read_peft(folder: Folder, model: Model) -> Header:
     """Give an adapter's tensors under GGUF's names, with each module's own scale folded into its b."""
+    if CONFIG not in folder.files and "config.json" in folder.files:
+        raise ModelError(f"{folder.name} has no {CONFIG}: it is a model, not an adapter")
     origin, values, links = origin_of(model), read_json(folder, CONFIG), links_of(model)
     arrays: dict[str, np.ndarray] = {}
     with blaming(path := folder.fetch(CONFIG)):

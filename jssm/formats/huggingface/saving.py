@@ -6,7 +6,7 @@ import functools
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +43,6 @@ def replacing_checkpoint(path: Source, stem: str, stale: tuple[str, ...] = ()) -
     `path` must be new, empty, or hold weights of this `stem`. They and `stale` files go, and others stay.
     """
     target = Path(path).expanduser().resolve()
-    target.parent.stat()
     old, folder = [], local_folder(target)
     if folder and folder.files:
         with contextlib.suppress(ModelError):
@@ -54,6 +53,7 @@ def replacing_checkpoint(path: Source, stem: str, stale: tuple[str, ...] = ()) -
         raise FileExistsError(
             f"{target} exists and has no {stem}.safetensors: choose another name, or remove it"
         )
+    target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target if folder else target.parent) as temporary:
         yield Path(temporary)
         written = {file.name: file for file in Path(temporary).iterdir()}
@@ -127,8 +127,8 @@ def save_peft_adapter(path: Source, model: Model) -> None:
     if origin_of(model).adapted_norms:
         raise ValueError("this model's adapters change its norms, which only save_adapter can write")
     links, modules = families.translate(config).links, collections.defaultdict(list)
+    _require_adaptable(pairs, links, config["model_type"])
     for name, (a, b) in pairs.items():
-        _require_adaptable(name, links, config["model_type"])
         link, rank = links[name], b.shape[-1]
         if name == EMBEDDING:
             a, theirs = a.T, b / np.float32(link.multipliers[0])
@@ -160,10 +160,16 @@ def save_peft_adapter(path: Source, model: Model) -> None:
         write_json(folder / adapters.CONFIG, settings)
 
 
-def _require_adaptable(name: str, links: Links, model_type: str) -> None:
-    target = name.split(".")[-2]
-    if name not in links or target.endswith(("_exps", "_inp")) or model_type in PEFT_LACKS.get(target, ()):
+def _require_adaptable(names: Iterable[str], links: Links, model_type: str) -> None:
+    targets = {name: name.split(".")[-2] for name in names}
+    if refused := {
+        target
+        for name, target in targets.items()
+        if name not in links or target.endswith(("_exps", "_inp")) or model_type in PEFT_LACKS.get(target, ())
+    }:
+        others = sorted(set(targets.values()) - refused)
         raise ValueError(
-            f"PEFT cannot apply an adapter to {target} in a {model_type}: leave it out of the targets, "
+            f"PEFT cannot apply an adapter to {' or '.join(sorted(refused))} in a {model_type}: "
+            f"choose other targets{f', such as {others}' if others else ''}, "
             "write it with save_adapter, or merge it into the model"
         )

@@ -38,7 +38,9 @@ def weight_files(folder: Folder, stem: str = "model") -> list[str]:
                 raise ModelError(f"it lists {absent[0]!s:.100}, which {folder.name} lacks: download the rest")
         return sorted(set(names))
     if others := sorted(file for file in folder.files if file.endswith(".safetensors")):
-        raise ModelError(f"{folder.name} has {others[0]}, but neither {whole} nor {index}: {AGAIN}")
+        is_shard = len(others) > 1 or re.search(r"\d-of-\d", others[0])
+        advice = AGAIN if is_shard else f"rename it {whole}, if it has transformers' names for its tensors"
+        raise ModelError(f"{folder.name} has {others[0]}, but neither {whole} nor {index}: {advice}")
     if pickles := sorted(filter(_PICKLES.fullmatch, folder.files)):
         raise ModelError(
             f"{folder.name} has its weights only in {pickles[0]}, a pickle, which could run any code. "
