@@ -28,7 +28,7 @@ from jssm.layers.linear import Linear
 from jssm.model import Model
 from jssm.pytree import nodes_of
 from jssm.text import Tokenizer
-from jssm.text.huggingface.reading import GENERATION
+from jssm.text.huggingface.reading import GENERATION, read_vocabulary
 from jssm.text.huggingface.writing import FILES, generation_ids, has_vocabulary, write_tokenizer
 
 
@@ -93,7 +93,15 @@ def save_pretrained(path: Source, model: Model, *, matrix_type: str | None = Non
     metadata, old = origin_of(model).vouched("tokenizer."), local_folder(path)
     tokenizer = Tokenizer(metadata) if "tokenizer.ggml.tokens" in metadata.values else None
     ids = generation_ids(tokenizer) if tokenizer else {}
-    if old and has_vocabulary(old, metadata):
+    if old and not tokenizer:
+        try:
+            read_vocabulary(old, model.vocabulary_size)
+        except ModelError as error:
+            raise ValueError(
+                f"this model has no tokenizer, and the one in {path} does not fit it ({error}): "
+                "choose another name"
+            ) from None
+    elif old and has_vocabulary(old, metadata):
         tokenizer = None  # the folder's own files say more than ours would
     with replacing_checkpoint(path, "model", FILES if tokenizer else ()) as folder:
         write_weights(folder / "model.safetensors", model, links, types)

@@ -34,6 +34,8 @@ def convert(model: str | None, output: Path, matrix_type: str | None) -> None:
     """Write a Hugging Face checkpoint, or another GGUF file, as a GGUF file."""
     from jssm.architectures.conversion import convert
 
+    if model is None and output.expanduser().exists():
+        raise click.UsageError(f"without --model, the demo model would replace {output}: name a model")
     header = convert(options.model_or_demo(model), output, matrix_type)
     click.echo(f"Wrote {output} ({output.expanduser().stat().st_size:,} bytes).", err=True)
     for caveat in _caveats(header):

@@ -142,6 +142,16 @@ def test_saving_over_its_own_folder_leaves_the_tokenizer_files(folder_of, tmp_pa
     assert_close(floats_of(jssm.load(folder)), floats_of(model), 1e-6)
 
 
+def test_a_tokenizer_that_would_spoil_the_folder(folder_of, tmp_path):
+    source, target = edited(folder_of("mamba"), tmp_path / "source"), tmp_path / "target"
+    (source / "tokenizer.json").unlink()
+    jssm.save_pretrained(target, jssm.load(jssm.DEMO))
+    with pytest.raises(ValueError, match=r"has no tokenizer, and the one in .*target does not fit"):
+        jssm.save_pretrained(target, model := jssm.load(source))
+    assert jssm.load(target, abstract=True).vocabulary_size == 2048
+    jssm.save_pretrained(source, model)
+
+
 def test_the_commands(folder_of, tmp_path):
     def run(*arguments):
         return CliRunner().invoke(main, list(map(str, arguments)))
@@ -149,6 +159,7 @@ def test_the_commands(folder_of, tmp_path):
     folder, path = folder_of("mamba2"), tmp_path / "model.gguf"
     converted = run("convert", "-m", folder, "-o", path, "--matrix-type", "q8_0")
     assert "llama.cpp does not, so they may differ: mamba2.ssm.time_step_min" in converted.stderr
+    assert "the demo model would replace" in run("convert", "-o", path).stderr
     assert_same(jssm.load(path), jssm.load(folder, matrix_type="Q8_0"))
     assert "is the model to convert" in run("convert", "-m", path, "-o", path).stderr
     assert "2 LimitedMamba2" in run("inspect", "-m", folder).stdout
