@@ -53,8 +53,9 @@ def test_a_kernel_that_does_not_compile_fails_its_call_and_says_why(capfd):
 
 
 AFTER_MAIN = """
-import threading, numpy as np
+import threading, jssm, numpy as np
 from jssm.kernels import rms_norm
+jssm.load(jssm.DEMO)
 def work():
     threading.main_thread().join()
     x = np.full(16, 2, "f4")
