@@ -31,18 +31,21 @@ def add_adapter(
 
     `targets` are parts of projections' names, in `parameters` or in GGUF: "in_proj" or "ssm_in" for every
     layer's, and "blocks.3.mixer.in_proj" or "blk.3.ssm_in" for one. By default they are all those of the
-    layers, apart from routers.
+    layers, apart from routers. `save_peft_adapter` refuses some of those in most families, so try it before
+    you train.
     """
     require_own_runtime()
     if rank < 1:
         raise ValueError(f"rank must be at least 1, not {rank}")
     named, adapters = projections_by_name(model), {}
     if targets is None:
-        chosen = [name for name in named if name.startswith("blk.") and "ffn_gate_inp" not in name]
+        chosen = usual_targets(model)
     else:
         paths = dict(zip(named, named_nodes(model, Linear), strict=True))
         targets = [targets] if isinstance(targets, str) else targets
         chosen = [name for target in targets for name in _matching(paths, target)]
+    if not chosen:
+        raise ValueError("targets must name at least one projection, or be None for the usual ones")
     for name, part in zip(chosen, jax.random.split(key, len(chosen)), strict=True):
         a, b = adapter_shapes(name, named[name], rank)
         drawn = jax.random.normal(part, a, jnp.float32) / math.sqrt(a[-1])
@@ -50,6 +53,12 @@ def add_adapter(
             Matrix.from_array(drawn), Matrix.from_array(jnp.zeros(b, jnp.float32)), adapter_scale(alpha, rank)
         )
     return attach(model, adapters)
+
+
+def usual_targets(model: Model) -> list[str]:
+    return [
+        name for name in projections_by_name(model) if name.startswith("blk.") and "ffn_gate_inp" not in name
+    ]
 
 
 def merge_adapters(model: Model, dtype: DTypeLike = jnp.float32) -> Model:

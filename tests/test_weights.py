@@ -63,6 +63,8 @@ def test_wrong_names_and_shapes_are_refused(tiny):
         ValueError, match=r"choose from embedding \(token_embd\), in_proj \(ssm_in\), out_proj"
     ):
         jssm.add_adapter(model, KEY, targets=["q_proj"])
+    with pytest.raises(ValueError, match="at least one projection"):
+        jssm.add_adapter(model, KEY, targets=[])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """The rows of a file as examples for `jssm tune`."""
 
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -9,12 +10,23 @@ import numpy as np
 from jssm.checks import checked_tokens
 from jssm.cli import inputs
 from jssm.cli.batches.columns import Columns, Fields
+from jssm.cli.batches.tables import value_of
 from jssm.engine.encoding import PromptEncoder, is_chat
 from jssm.engine.engine import Engine
 from jssm.engine.requests import BAD_REQUEST, FRAMING, Framing, overridden
+from jssm.text.messages import normalized
 from jssm.tuning.examples import Example, from_chat, in_pieces
 
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.05, 256
+CONTENTS = "text", "messages", "tokens", "completion", "conversations"
+SHAREGPT_ROLES = {
+    "system": "system",
+    "human": "user",
+    "user": "user",
+    "gpt": "assistant",
+    "assistant": "assistant",
+}
+SPELLED_CHAT = re.compile(r"""\s*\[\s*{\s*["'](role|content|from|value)["']""")
 
 Document = list[Example]
 """Examples that are held out together: the turns of a chat, or just one piece of a text."""
@@ -25,13 +37,14 @@ def read_documents(
     file: BinaryIO,
     form: str | None,
     column: str | None,
+    context_column: str | None,
     encoding: str,
     framing: Fields,
     length: int,
     after_state: bool,
 ) -> list[Document]:
-    """Read and check every row. Texts that are to come `after_state` get no BOS, as prompts then get none."""
-    columns = Columns((column,) if column else ("text", "messages", "tokens"), ("context", *FRAMING))
+    """Read and check every row. Texts that are to come `after_state` are encoded as prompts then are."""
+    columns = Columns((column,) if column else CONTENTS, ("context", *FRAMING))
     name, documents = getattr(file, "name", "the input"), list[Document]()
     with inputs.opened(file, "json" if form == "jsonl" else form, columns, encoding, rereads=False) as given:
         for row in given.rows():
@@ -39,7 +52,10 @@ def read_documents(
                 if row.error:
                     raise ValueError(row.error)
                 content, settings = columns.split(row.fields)
-                examples = _examples(engine, content, overridden(framing, settings), after_state)
+                context = _context(row.fields, columns, context_column)
+                context, content = _understood(context), _understood(content)
+                own = Framing.take(overridden(framing, settings))
+                examples = _examples(engine, context, content, own, after_state)
                 pieces = [piece for example in examples for piece in in_pieces(example, length)]
             except BAD_REQUEST as error:
                 raise ValueError(f"row {row.number} of {name}: {error}") from None
@@ -49,19 +65,57 @@ def read_documents(
     return documents
 
 
-def _examples(engine: Engine, content: Any, settings: Fields, after_state: bool) -> list[Example]:
-    context, framing = settings.pop("context", None), Framing.take(settings)
+def _context(fields: Fields, columns: Columns, context_column: str | None) -> Any:
+    """Give what comes before a row's text or chat, if anything does."""
+    if context_column:
+        for name, value in fields.items():
+            if name.casefold() == context_column.casefold():
+                return value
+        raise ValueError(f"the row has no {context_column!r}: it has {', '.join(map(repr, fields)):.400}")
+    if "completion" in columns.prompts and fields.get("completion") is not None:
+        prompts = [value for name, value in fields.items() if name.casefold() == "prompt"]
+        if prompts and fields.get("context") is not None:
+            raise ValueError('the row has a "prompt" and a "context": --context-column names the one to use')
+        if prompts:
+            return prompts[0]
+    return fields.get("context")
+
+
+def _understood(content: Any) -> Any:
+    """Give a chat as messages, also if a cell spells it, or if it is in ShareGPT's form."""
+    if isinstance(content, str) and SPELLED_CHAT.match(content):
+        content = value_of(content.strip(), may_be_text=True)
+    return list(map(_as_message, content)) if is_chat(content) else content
+
+
+def _as_message(turn: Any) -> Any:
+    if not isinstance(turn, Mapping) or "role" in turn or not turn.keys() >= {"from", "value"}:
+        return turn
+    if (role := SHAREGPT_ROLES.get(str(turn["from"]))) is None:
+        raise ValueError(f'"from" must be one of {", ".join(SHAREGPT_ROLES)}, not {turn["from"]!r:.40}')
+    return {"role": role, "content": turn["value"], "weight": turn.get("weight")}
+
+
+class _AfterState(PromptEncoder):
+    """Encodes as `Engine` does after a state: a text gets no BOS, and no space before it."""
+
+    def encode(self, prompt: Any, continues: bool = False) -> np.ndarray:
+        return super().encode(prompt, continues=True)
+
+
+def _examples(
+    engine: Engine, context: Any, content: Any, framing: Framing, after_state: bool
+) -> list[Example]:
     if is_chat(content):
-        if context is not None:
-            raise ValueError('a chat takes no "context": put it among the messages')
-        examples = from_chat(engine.tokenizer, content, **framing.variables)
+        if context is not None and not is_chat(context):
+            raise ValueError("a chat's context must be messages too")
+        earlier = [message | {"weight": 0} for message in normalized(context)] if context else []
+        examples = from_chat(engine.tokenizer, [*earlier, *content], **framing.variables)
         return [each._replace(tokens=checked_tokens(engine.model, each.tokens, ndim=1)) for each in examples]
-    encoder = PromptEncoder(engine.model, lambda: engine.tokenizer, framing)
+    encoder = (_AfterState if after_state else PromptEncoder)(engine.model, lambda: engine.tokenizer, framing)
     tokens, given = (encoder.encode(content), 0) if context is None else encoder.encode_pair(context, content)
     if isinstance(content, str) and content:
-        bos, eos = engine.tokenizer.bos_id, engine.tokenizer.eos_id
-        if after_state and not is_chat(context) and tokens[0] == bos:
-            tokens, given = tokens[1:], given - 1
+        eos = engine.tokenizer.eos_id
         if eos is not None and tokens[-1:].tolist() != [eos]:
             tokens = np.append(tokens, eos)
     return [Example.of(tokens, given)]

@@ -1,7 +1,6 @@
 """`jssm tune`."""
 
 import contextlib
-import dataclasses
 import itertools
 import math
 import tempfile
@@ -27,11 +26,14 @@ def _positive(text: str) -> float:
 @click.option(
     "--output",
     "-o",
-    type=click.Path(dir_okay=False, path_type=Path),
-    help="[default: adapter.gguf, or state.safetensors]",
+    type=click.Path(path_type=Path),
+    help="[default: adapter.gguf, state.safetensors, or for --peft the folder adapter]",
 )
 @click.option("--overwrite", is_flag=True, help="Replace an earlier result, once the new one is whole.")
 @click.option("--train", "kind", type=click.Choice(["lora", "state"]), default="lora", show_default=True)
+@click.option(
+    "--peft", is_flag=True, help="Train only what PEFT can adapt, and write a folder that it loads."
+)
 @options.group(
     click.option("--rank", type=click.IntRange(1, 4096), default=8, show_default=True),
     click.option("--alpha", type=_positive, metavar="FLOAT", default=16.0, show_default=True),
@@ -58,7 +60,15 @@ def _positive(text: str) -> float:
 @click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True)
 @click.option("--held-out", type=click.File("rb"), help="Measure on this.  [default: a twentieth of FILE]")
 @click.option("--whole", is_flag=True, help="Read all of FILE as one text.")
-@options.group(options.form, options.column, options.encoding, into="reading")
+@options.group(
+    options.form,
+    click.option("--column", metavar="NAME", help="The column or field to learn."),
+    click.option(
+        "--context-column", metavar="NAME", help="The one that comes before it, and is not learned."
+    ),
+    options.encoding,
+    into="reading",
+)
 @options.loading
 @options.framing
 @options.quiet
@@ -67,6 +77,7 @@ def tune(
     output: Path | None,
     overwrite: bool,
     kind: str,
+    peft: bool,
     adapter: options.Values,
     epochs: int | None,
     steps: int | None,
@@ -83,15 +94,18 @@ def tune(
 ) -> None:
     """Train a LoRA adapter or a starting state on the texts or chats in FILE.
 
-    A row is a line of plain text, or has "text", "tokens" or "messages". Of a chat, only the replies are
-    learned. To resume a run that was interrupted, repeat its command.
+    A row is a line of plain text, or has "text", "tokens", "messages", or "prompt" and "completion". Of a
+    chat, only the replies are learned. To resume a run that was interrupted, repeat its command.
     """
     context = click.get_current_context()
     if epochs and steps:
         raise click.UsageError("give --epochs or --steps, not both")
-    if kind == "state" and any(context.get_parameter_source(x) != ParameterSource.DEFAULT for x in adapter):
-        raise click.UsageError("--rank, --alpha and --target are for --train lora")
-    output = (output or Path("adapter.gguf" if kind == "lora" else "state.safetensors")).expanduser()
+    sources = {context.get_parameter_source(name) for name in (*adapter, "peft")}
+    if kind == "state" and sources != {ParameterSource.DEFAULT}:
+        raise click.UsageError("--rank, --alpha, --target and --peft are for --train lora")
+    usual = "adapter" if peft else "adapter.gguf" if kind == "lora" else "state.safetensors"
+    output = (output or Path(usual)).expanduser()
+    output = output.resolve() if output.name in ("", "..") else output
     checkpoint = output.with_name(f"{output.name}.checkpoint")
 
     import jax
@@ -99,16 +113,17 @@ def tune(
     from jssm.cli.examples import hold_out, read_documents
     from jssm.cli.locks import locked
     from jssm.formats.gguf.fingerprint import fingerprint
+    from jssm.formats.huggingface.configs import source_config
     from jssm.kernels.partitioning import DATA
     from jssm.machine import agreed, require_memory
     from jssm.model import past_max_length
     from jssm.tuning import checkpoints
     from jssm.tuning.batches import Batches
     from jssm.tuning.loop import train
-    from jssm.tuning.methods import Lora, Method, StartingState
+    from jssm.tuning.methods import Lora, Method, PeftLora, StartingState
     from jssm.tuning.training import Recipe
 
-    method: Method = Lora(**adapter) if kind == "lora" else StartingState()
+    method: Method = (PeftLora if peft else Lora)(**adapter) if kind == "lora" else StartingState()
 
     def require_free(output: Path) -> None:
         method.check_destination(output)
@@ -142,12 +157,18 @@ def tune(
     steps = steps or (epochs or 1) * len(batches)
     recipe = Recipe(method, steps, learning_rate or method.learning_rate, seed)
     model, progress = recipe.start(engine.model)
-    facts: dict[str, Any] = {"--train": kind, **dataclasses.asdict(method), "--seed": seed}
+    facts: dict[str, Any] = {"--train": kind, "--peft": peft, "--seed": seed}
+    facts |= {"--rank": adapter["rank"], "--alpha": adapter["alpha"], "--target": adapter["targets"]}
     facts |= {"--length": length, "--batch-size": batch_size, "--learning-rate": recipe.learning_rate}
     facts |= {"the model": fingerprint(engine.model), "the data": batches.digest(), "steps": recipe.steps}
     if agreed(int(checkpoint.exists())):
         progress = checkpoints.load_checkpoint(checkpoint, facts, progress)
         click.echo(f"Resuming from {checkpoint}, after step {progress.step}.", err=True)
+    if is_first and not quiet:
+        count = sum(array.size for array in progress.trained.values())
+        click.echo(f"Training {count:,} parameters on {batches.summary()}.", err=True)
+        if kind == "lora" and not peft and source_config(engine.model):
+            click.echo("This trains a GGUF adapter. For one that PEFT loads, pass --peft.", err=True)
     if not unseen:
         click.echo("There are too few documents to hold any out: see --held-out.", err=True)
 
@@ -165,4 +186,7 @@ def tune(
         method.save(output, model, progress.trained)
     if is_first:
         checkpoint.unlink()
-        click.echo(f"Wrote {output}: use it with {'--lora' if kind == 'lora' else '--load-state'}.", err=True)
+        use = "--lora" if kind == "lora" else "--load-state"
+        if loading["lora"]:
+            use += ", in place of the adapters that it includes" if kind == "lora" else " and the same --lora"
+        click.echo(f"Wrote {output}: use it with {use}.", err=True)

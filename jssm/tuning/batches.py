@@ -32,6 +32,12 @@ class Batches:
     def __iter__(self) -> Iterator[Batch]:
         return (self._batch(self.rows[i : i + self.size]) for i in range(0, len(self.rows), self.size))
 
+    def summary(self) -> str:
+        examples = [example for row in self.rows for example in row]
+        tokens = sum(len(example.tokens) for example in examples)
+        counted = sum(int(example.counted.sum()) for example in examples)
+        return f"{len(examples):,} documents of {tokens:,} tokens, {counted:,} of which count in the loss"
+
     def drawn(self, seed: int, step: int) -> Batch:
         """Give a step's batch. Each epoch has an order of its own, which depends only on the seed."""
         epoch, index = divmod(step, len(self))

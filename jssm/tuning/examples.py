@@ -28,13 +28,14 @@ def from_chat(tokenizer: Tokenizer, messages: Sequence[Message], **variables: ob
 
     A chat is one example, unless its template rewrites earlier turns, as those that drop old reasoning do.
     Each reply is then learned after the prompt that it would really follow.
+    One with a "weight" of 0 is not learned, as in OpenAI's files.
     """
 
     def encode(turns: Sequence[Message], prompts: bool = False) -> list[int]:
         return tokenizer.encode_chat(turns, **variables | {"add_generation_prompt": prompts})
 
     messages, examples = normalized(messages), list[Example]()
-    for turn in (i for i in range(1, len(messages)) if messages[i]["role"] == "assistant"):
+    for turn in (i for i in range(1, len(messages)) if _is_learned(messages[i])):
         prompt, whole = encode(messages[:turn], prompts=True), encode(messages[: turn + 1])
         if whole[: len(prompt)] != prompt:  # then the reply starts where it parts from an empty one
             empty = encode([*messages[:turn], {"role": "assistant", "content": ""}])
@@ -45,8 +46,17 @@ def from_chat(tokenizer: Tokenizer, messages: Sequence[Message], **variables: ob
             example.counted[: len(earlier.counted)] = earlier.counted
         examples.append(example)
     if not examples:
-        raise ValueError('the chat has no reply to learn: it needs a message of the role "assistant"')
+        raise ValueError(
+            'the chat has no reply to learn: after a prompt, it needs a message of the role "assistant" '
+            'whose "weight" is not 0'
+        )
     return examples
+
+
+def _is_learned(message: Message) -> bool:
+    if (weight := message.get("weight", 1)) not in (0, 1):
+        raise ValueError(f'a message\'s "weight" must be 0 or 1, not {weight!r:.40}')
+    return message["role"] == "assistant" and weight == 1
 
 
 def in_pieces(example: Example, length: int) -> list[Example]:

@@ -1,6 +1,8 @@
 """What can be trained. Each method has parameters by name, puts them to use, and writes what was learned."""
 
+import contextlib
 import dataclasses
+import tempfile
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,6 +15,9 @@ from jssm.analysis.algebra import scans_of, with_scans
 from jssm.formats.gguf.adapters import save_adapter
 from jssm.formats.gguf.reader import read_header
 from jssm.formats.gguf.writer import require_gguf_name
+from jssm.formats.huggingface.adapters import STEM
+from jssm.formats.huggingface.configs import adapted_config, links_of
+from jssm.formats.huggingface.saving import PEFT_LACKS, replacing_checkpoint, save_peft_adapter
 from jssm.formats.replacing import require_replaceable
 from jssm.formats.states import check_destination, save_state
 from jssm.kernels.segments import CONTINUED, Segments
@@ -20,7 +25,7 @@ from jssm.kernels.selective_scan import Result, Streams, delta_of, log_decay
 from jssm.kernels.shapes import einsum, where_tokens, zero_padding
 from jssm.layers.linear import Adapter
 from jssm.layers.recurrent import SSM
-from jssm.lora import add_adapter
+from jssm.lora import add_adapter, usual_targets
 from jssm.model import Block, Model, State
 from jssm.pytree import map_nodes, pytree
 from jssm.states import init_state
@@ -56,6 +61,39 @@ class Lora:
 
 def _is_adapter(path: Path) -> bool:
     return read_header(path).metadata.get("adapter.type", str, "") == "lora"
+
+
+@dataclasses.dataclass(frozen=True)
+class PeftLora(Lora):
+    """The same as a PEFT folder, and by default only on the projections that PEFT can adapt."""
+
+    def start(self, model: Model, seed: int) -> tuple[Model, Parameters]:
+        targets = self.targets or _peft_targets(model)
+        adapted, trained = Lora(self.rank, self.alpha, targets).start(model, seed)
+        with tempfile.TemporaryDirectory() as folder:  # so that a refusal comes before the work
+            self.save(Path(folder), adapted, trained)
+        return adapted, trained
+
+    def check_destination(self, path: Path) -> None:
+        with contextlib.suppress(_Abandoned), replacing_checkpoint(path, STEM):
+            raise _Abandoned
+
+    def save(self, path: Path, model: Model, trained: Parameters) -> None:
+        save_peft_adapter(path, with_parameters(model, trained))
+
+
+class _Abandoned(Exception):
+    """Ends a write that was begun only for its checks."""
+
+
+def _peft_targets(model: Model) -> tuple[str, ...]:
+    family, links = adapted_config(model)["model_type"], links_of(model)
+    kinds = {name: name.split(".")[-2] for name in usual_targets(model) if name in links}
+    return tuple(
+        name
+        for name, kind in kinds.items()
+        if not kind.endswith("_exps") and family not in PEFT_LACKS.get(kind, ())
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import jssm
 from jssm.cli import main
+from jssm.cli.examples import read_documents
 from jssm.cli.locks import locked
 from jssm.tuning import loop
 from jssm.tuning.batches import Batches
@@ -123,6 +124,13 @@ def test_a_mesh_gives_the_same_losses(tune):
         ([{"context": [5] * 40, "text": "b"}], [], "raise --length from 32"),
         ([{"messages": CHAT}], [], "has no chat template"),
         ([{"tokens": [1]}], [], "nothing to learn"),
+        ([{"content": "ab", "id": 1}], [], "this one has 'content', 'id': --column"),
+        ([CHAT, CHAT], [], 'such as {"messages": [...]}'),
+        ([{"text": "ab"}], ["--context-column", "q"], "the row has no 'q'"),
+        ([{"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}], [], "must be 0 or 1"),
+        ([{"conversations": [{"from": "bot", "value": "a"}]}], [], '"from" must be one of'),
+        ([{"text": "ab"}], ["--peft", "--target", "out_proj"], "PEFT cannot apply an adapter to ssm_out"),
+        ([{"text": "ab"}], ["--peft", "-o", "in.txt", "--overwrite"], "has no adapter_model.safetensors"),
     ],
 )
 def test_bad_input_is_refused_and_leaves_nothing(tune, tmp_path, rows, more, message):
@@ -149,6 +157,55 @@ def test_only_a_chats_replies_count(path, template, learned):
     assert [tokenizer.decode(each.tokens[each.counted].tolist()) for each in examples] == learned
     with pytest.raises(ValueError, match="no reply to learn"):
         from_chat(tokenizer, CHAT[:1])
+
+
+def documents(engine, path, text, **options):
+    path.write_text(text)
+    usual = {"form": None, "column": None, "context_column": None, "after_state": False}
+    with path.open("rb") as file:
+        return read_documents(engine, file, encoding="utf-8", framing={}, length=64, **usual | options)
+
+
+SHAREGPT = [{"from": "human", "value": "p"}, {"from": "gpt", "value": "q"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "given", "learned"),
+    [
+        ({"prompt": "p:", "completion": "q"}, {}, "p:", "q"),
+        ("Prompt,Completion\np:,q", {}, "p:", "q"),
+        ("Question,Answer\np:,q", {"column": "answer", "context_column": "question"}, "p:", "q"),
+        ({"prompt": "p", "prompt_id": 1, "messages": CHAT[:2]}, {}, "user:p;assistant:", "q;"),
+        ({"conversations": SHAREGPT}, {}, "user:p;assistant:", "q;"),
+        (f'messages\n"{CHAT[:2]}"', {}, "user:p;assistant:", "q;"),
+        (f'chat\n"{CHAT[:2]}"', {"column": "chat"}, "user:p;assistant:", "q;"),
+        ({"prompt": CHAT[:3], "completion": CHAT[3:]}, {}, "user:p;assistant:q;user:r;assistant:", "s;"),
+        ({"messages": [*CHAT[:3], CHAT[3] | {"weight": 0}]}, {}, "user:p;assistant:", "q;"),
+    ],
+)
+def test_rows_as_other_programs_save_them(path, tmp_path, row, options, given, learned):
+    engine = jssm.Engine(path, chat_template=TEMPLATE + PROMPTING)
+    name, text = ("in.csv", row) if isinstance(row, str) else ("in.jsonl", json.dumps(row))
+    (((tokens, counted),),) = documents(engine, tmp_path / name, text, **options)
+    words, decode = tokens != engine.tokenizer.eos_id, engine.tokenizer.decode
+    assert [decode(tokens[words & mask].tolist()) for mask in (~counted, counted)] == [given, learned]
+
+
+def test_a_state_is_tuned_on_the_tokens_that_will_follow_it(path, tmp_path):
+    engine = jssm.Engine(path)
+    engine.tokenizer.space_prefix = engine.tokenizer.add_bos = True
+    ((example,),) = documents(engine, tmp_path / "in.txt", "ab cd", after_state=True)
+    prompt = engine.prepare("ab cd", state=jssm.init_state(engine.model))
+    assert example.tokens[:-1].tolist() == prompt.tokens.tolist()
+
+
+def test_a_peft_folder_leaves_out_what_peft_refuses(tune, path, tmp_path):
+    printed = losses(tune("--peft"))
+    settings = json.loads((tmp_path / "adapter" / "adapter_config.json").read_text())
+    assert settings["target_modules"] == ["backbone.layers.0.mixer.in_proj"]
+    assert printed[-1] < printed[0]
+    assert all(np.any(x) for x in jssm.parameters(jssm.load(path, lora="adapter"), jssm.Adapter).values())
+    assert "pass --overwrite" in tune("--peft").stderr
 
 
 def test_packing_keeps_each_target_once_in_each_epoch():

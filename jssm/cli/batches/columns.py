@@ -74,14 +74,16 @@ class Columns:
             strays = [name for name in fields if name not in OPENAI_FIELDS]
             row = OpenAIRow._make([*map(fields.get, OPENAI_FIELDS), strays])
             return row, dict(self.openai_defaults or {})
-        self.require_no_near_miss(fields)
         if len(found := [name for name in self.prompts if fields.get(name) is not None]) != 1:
+            filled = found or [name for name in fields if fields[name] is not None]
+            has = f"{', '.join(map(repr, filled)) or 'no field':.400}"
             if self.prompt_is_named:
-                raise ValueError(f"the row has nothing in {self.prompts[0]!r}")
+                raise ValueError(f"the row has nothing in {self.prompts[0]!r}: it has {has}")
             raise ValueError(
                 f"a row needs exactly one of {', '.join(map(repr, self.prompts))}, and this one has "
-                f"{' and '.join(map(repr, found)) or 'nothing in any'}: --column names the one to use"
+                f"{has}: --column names the one to use"
             )
+        self.require_no_near_miss(fields)
         prompt = fields[found[0]]
         if found[0] in ("tokens", "messages") and not isinstance(prompt, list):
             raise ValueError(f'"{found[0]}" must be a list, not {prompt!r:.40}')

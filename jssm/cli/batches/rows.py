@@ -102,7 +102,9 @@ def _line_row(number: int, text: str, is_json: bool, columns: Columns) -> Row:
 
 def _value_row(number: int, value: object, columns: Columns, line: tuple[bool, str] | None = None) -> Row:
     if isinstance(value, list):
-        return Row(number, {}, 'the row is an array: make it an object, such as {"tokens": [1, 2]}')
+        is_chat = any(isinstance(each, dict) for each in value)
+        example = '{"messages": [...]}' if is_chat else '{"tokens": [1, 2]}'
+        return Row(number, {}, f"the row is an array: make it an object, such as {example}")
     return Row(number, value if isinstance(value, dict) else {columns.prompts[0]: value}, line=line)
 
 

@@ -149,11 +149,11 @@ def _typed(fields: Fields, columns: Columns) -> Fields:
     """Turn the settings, token ids and messages that cells spell into their values."""
     for name, cell in fields.items():
         if name in columns.settings or (name in columns.prompts and name in ("tokens", "messages")):
-            fields[name] = _value_of(cell, may_be_text=name in TEXT_SETTINGS)
+            fields[name] = value_of(cell, may_be_text=name in TEXT_SETTINGS)
     return fields
 
 
-def _value_of(cell: object, may_be_text: bool) -> object:
+def value_of(cell: object, may_be_text: bool) -> object:
     if not isinstance(cell, str):
         return None if cell != cell else cell  # pandas writes NaN for a missing number
     if not may_be_text:
@@ -166,7 +166,7 @@ def _value_of(cell: object, may_be_text: bool) -> object:
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(cell), list) or not may_be_text:
             return value
-    if cell.startswith("['"):  # as pandas writes a list
+    if cell.startswith(("['", "[{'")):  # as pandas writes a list
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return ast.literal_eval(cell)
     return cell
