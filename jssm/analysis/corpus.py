@@ -53,6 +53,7 @@ def run_texts(
 
     `texts` are lists of token ids, which are packed with no padding. Positions count within each text, so
     `at=-1` is its last token. The records of only one text and two chunks are held at a time.
+    A pattern's `reduce` also sees columns of zeros, up to the power of two that holds the longest text.
     `progress` shows a bar on a terminal or in a notebook.
     """
     records, edits = checked_requests(model, record, edit)
@@ -94,6 +95,8 @@ def run_texts(
 def _joined(model: Model, texts: Iterable[Tokens]) -> _Stream:
     checked = []
     for number, text in enumerate(texts):
+        if isinstance(text, int | np.integer):
+            raise TypeError("texts must be lists of token ids, so one text is [[1, 2]]")
         try:
             checked.append(checked_tokens(model, text, ndim=1))
         except (TypeError, ValueError) as error:
@@ -107,10 +110,10 @@ class _Selection:
     """The places that one record keeps. A chunk's result has a row for each of its own, in order."""
 
     def __init__(self, record: Recording, stream: _Stream, size: int) -> None:
-        self.record, self.size = record, size
+        self.record, self.size, self.lengths = record, size, np.diff(stream.edges)
         if record.at is None:
             return
-        at, lengths = np.asarray(record.at)[None], np.diff(stream.edges)[:, None]
+        at, lengths = np.asarray(record.at)[None], self.lengths[:, None]
         if len(short := np.flatnonzero(((at < -lengths) | (at >= lengths)).any(axis=1))):
             count = lengths[short[0], 0]
             raise ValueError(f"positions {record.at} are not all among the {count} tokens of text {short[0]}")
@@ -139,7 +142,9 @@ class _Selection:
 
     def of_text(self, text: int, *pieces: np.ndarray) -> np.ndarray:
         """Join a text's rows, in the order that the record lists its positions."""
-        rows = np.concatenate(pieces)
+        is_pattern = self.record.site == "pattern" and self.record.reduce is None
+        columns = self.lengths[text] if is_pattern else None  # the others are for longer texts
+        rows = np.concatenate([piece[..., :columns] for piece in pieces])
         return rows if self.record.at is None else rows[np.unique_inverse(self.by_text[text]).inverse_indices]
 
 

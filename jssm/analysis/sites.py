@@ -81,6 +81,8 @@ def Record(
     name: str = "",
 ) -> Recording:
     """Keep `reduce(value)` for all tokens or those `at` some positions, in all layers or the given ones."""
+    if isinstance(at, slice):
+        raise TypeError("at must be a list of positions, not a slice: for the last three, give range(-3, 0)")
     positions = None if at is None else jnp.atleast_1d(jnp.asarray(at))
     if positions is not None and (positions.ndim > 1 or not jnp.issubdtype(positions.dtype, jnp.integer)):
         raise TypeError(f"at must be a list of positions, not {positions.dtype}{list(positions.shape)}")
