@@ -5,6 +5,7 @@ __lazy_modules__ = [
     "jssm.analysis",
     "jssm.architectures",
     "jssm.architectures.conversion",
+    "jssm.cache",
     "jssm.calls",
     "jssm.engine.engine",
     "jssm.engine.requests",
@@ -25,6 +26,7 @@ __lazy_modules__ = [
 ]
 
 import jssm.analysis as analysis
+import jssm.cache as cache
 import jssm.kernels as kernels
 from jssm import forks  # noqa: F401 (it must see every fork from now on)
 from jssm.architectures import load
@@ -58,6 +60,7 @@ __all__ = [
     "Sampling",
     "add_adapter",
     "analysis",
+    "cache",
     "combine",
     "forward",
     "init_state",

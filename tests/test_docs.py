@@ -70,3 +70,9 @@ def test_links_lead_somewhere(page):
 def test_the_printed_model_is_current():
     model = jssm.load(jssm.DEMO)
     assert blocks(ROOT / "docs" / "library.md", "text") == [f"{model}\n{jssm.init_state(model)[0]}\n"]
+
+
+def test_the_cache_module_needs_no_import_of_its_own():
+    assert (
+        run_python("-c", "import jssm; print(callable(jssm.cache.keep_compiled_programs))").stdout == "True\n"
+    )
