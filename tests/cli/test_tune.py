@@ -14,7 +14,7 @@ import jssm
 from jssm.cli import main
 from jssm.cli.examples import read_documents
 from jssm.cli.locks import locked
-from jssm.tuning import loop
+from jssm.tuning import loop, methods
 from jssm.tuning.batches import Batches
 from jssm.tuning.examples import Example, from_chat, in_pieces
 from jssm.tuning.methods import StartingState
@@ -206,6 +206,13 @@ def test_a_peft_folder_leaves_out_what_peft_refuses(tune, path, tmp_path):
     assert printed[-1] < printed[0]
     assert all(np.any(x) for x in jssm.parameters(jssm.load(path, lora="adapter"), jssm.Adapter).values())
     assert "pass --overwrite" in tune("--peft").stderr
+
+
+def test_peft_leaves_out_experts(tiny):
+    model = jssm.load(tiny("nemotron-moe"), abstract=True)
+    kinds = {name.split(".")[-2] for name in methods._peft_targets(model)}
+    assert "ssm_in" in kinds
+    assert not kinds & {"ssm_out", "ffn_up_exps", "ffn_down_exps", "ffn_gate_inp"}
 
 
 def test_packing_keeps_each_target_once_in_each_epoch():
