@@ -13,10 +13,11 @@ from click.testing import CliRunner
 
 import jssm
 from jssm import DEMO
+from jssm.analysis.report import figures
 from jssm.analysis.report.measurements import is_archive
 from jssm.analysis.report.page import is_report
 from jssm.cli import main
-from tests.files import rewrite, run_python
+from tests.files import ROOT, rewrite, run_python
 
 
 def invoke(*arguments):
@@ -108,6 +109,16 @@ def test_analyze(tmp_path):
     assert "pass --overwrite" in invoke("analyze", text, "-o", page).stderr
     assert is_report(page)
     assert is_archive(tmp_path / "report.npz")
+    table = (ROOT / "docs" / "command.md").read_text("utf-8").partition("| Arrays |")[2].partition("\n\n")[0]
+    names = [line.split("|")[1] for line in table.splitlines()[2:]]
+    assert sorted(re.findall(r"`(\w+)`", "".join(names))) == sorted(arrays)
+
+
+def test_a_narrow_colour_bar_has_ticks_on_both_sides_of_one():
+    dt = np.array([0.8, 1, 1.25])[None, :, None]
+    bar = figures._step_sizes({"layers": np.arange(1), "dt": dt}, "abc").axes[1]
+    ticks = [tick for tick in bar.get_yticks() if 0.8 <= tick <= 1.25]
+    assert min(ticks) < 1 < max(ticks)
 
 
 @pytest.mark.parametrize("name", ["mine.html", "mine.npz"])

@@ -156,9 +156,8 @@ def _heat(panel: Axes, values: np.ndarray, colours: str, label: str, norm: Norma
 
 def _label_decades(axis: Axis, norm: Any = None) -> None:
     low, high = (norm.vmin, norm.vmax) if norm else axis.get_view_interval()
-    axis.set_major_locator(
-        LogLocator(subs=(1,) if high > 60 * low else (1, 2, 5) if high > 4 * low else "all")
-    )
+    decades = LogLocator(subs=(1,) if high > 60 * low else (1, 2, 5))
+    axis.set_major_locator(decades if high > 4 * low else MaxNLocator(5, steps=[1, 2, 5, 10]))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axis.set_minor_formatter(NullFormatter())
 
