@@ -73,6 +73,11 @@ class Matrix:
         *stack, rows, columns = self.shape
         return _float_panels(self, dtype).swapaxes(1, 2).reshape(*stack, -1, columns)[..., :rows, :]
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("a Matrix is packed, so an array of it is always a copy")
+        return np.array(self.to_array(), dtype)
+
     @on_any_mesh
     def take(self, rows: Int[Array, " T"], dtype: DTypeLike = jnp.float32) -> Float[Array, "T columns"]:
         """Dequantize some rows, which must exist."""

@@ -17,7 +17,7 @@ from jssm.formats.gguf.reader import read_header
 from jssm.formats.gguf.writer import require_gguf_name
 from jssm.formats.huggingface.adapters import STEM
 from jssm.formats.huggingface.configs import adapted_config, links_of
-from jssm.formats.huggingface.saving import PEFT_LACKS, replacing_checkpoint, save_peft_adapter
+from jssm.formats.huggingface.saving import is_adaptable, replacing_checkpoint, save_peft_adapter
 from jssm.formats.replacing import require_replaceable
 from jssm.formats.states import check_destination, save_state
 from jssm.kernels.segments import CONTINUED, Segments
@@ -88,12 +88,7 @@ class _Abandoned(Exception):
 
 def _peft_targets(model: Model) -> tuple[str, ...]:
     family, links = adapted_config(model)["model_type"], links_of(model)
-    kinds = {name: name.split(".")[-2] for name in usual_targets(model) if name in links}
-    return tuple(
-        name
-        for name, kind in kinds.items()
-        if not kind.endswith("_exps") and family not in PEFT_LACKS.get(kind, ())
-    )
+    return tuple(name for name in usual_targets(model) if is_adaptable(name, links, family))
 
 
 @dataclasses.dataclass(frozen=True)

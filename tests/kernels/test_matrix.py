@@ -164,5 +164,6 @@ def test_a_scale_of_zero_gives_the_fingerprint_no_negative_zero():
 def test_every_float8_is_widened_exactly_and_keeps_its_sign():
     weights = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).reshape(256, 1)
     matrix = Matrix.from_array(weights)
+    np.testing.assert_array_equal(np.asarray(matrix), weights.astype(np.float32), strict=True)
     np.testing.assert_array_equal(matrix @ np.ones(1, np.float32), weights.astype(np.float32)[:, 0])
     np.testing.assert_array_equal(matrix.take(np.arange(256)), weights.astype(np.float32))

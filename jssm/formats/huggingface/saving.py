@@ -160,13 +160,16 @@ def save_peft_adapter(path: Source, model: Model) -> None:
         write_json(folder / adapters.CONFIG, settings)
 
 
+def is_adaptable(name: str, links: Links, model_type: str) -> bool:
+    """Say whether PEFT can apply an adapter to the projection of this GGUF name."""
+    target = name.split(".")[-2]
+    is_linear = name in links and not target.endswith(("_exps", "_inp"))
+    return is_linear and model_type not in PEFT_LACKS.get(target, ())
+
+
 def _require_adaptable(names: Iterable[str], links: Links, model_type: str) -> None:
     targets = {name: name.split(".")[-2] for name in names}
-    if refused := {
-        target
-        for name, target in targets.items()
-        if name not in links or target.endswith(("_exps", "_inp")) or model_type in PEFT_LACKS.get(target, ())
-    }:
+    if refused := {target for name, target in targets.items() if not is_adaptable(name, links, model_type)}:
         others = sorted(set(targets.values()) - refused)
         raise ValueError(
             f"PEFT cannot apply an adapter to {' or '.join(sorted(refused))} in a {model_type}: "
