@@ -1,6 +1,7 @@
 """What an engine has room for, and the few shapes that its steps take."""
 
 import numbers
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from jssm.kernels.paged_attention import PAGE
@@ -58,7 +59,7 @@ class Budget:
         self.most_pages = (
             max((memory - self.most_rows * row_bytes) // self._page_bytes, 1) if token_bytes else 1
         )
-        self._memory = memory
+        self._memory, self._sampling_seen = memory, set[Hashable]()
 
     def pages(self, tokens: int) -> int:
         """Count the most pages that a sequence holds on its way to so many tokens."""
@@ -79,6 +80,11 @@ class Budget:
     def no_room_for(self, tokens: int) -> str:
         size = self.state_bytes(tokens)
         return f"{tokens:,} tokens need a state of {size:,} bytes, which memory has no room for"
+
+    def specializes_for(self, sampling: Hashable) -> bool:
+        """Say whether a CPU's step should hold only this sampling: so long as a lone row has had no other."""
+        self._sampling_seen.add(sampling)
+        return self.batch_size == len(self._sampling_seen) == 1
 
     def shapes_in_place(self, rows: int) -> list[Shape]:
         """List the shapes for kernels that take any pieces as they lie, smallest first."""

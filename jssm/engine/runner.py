@@ -154,7 +154,8 @@ class Runner:
         most_draws = min(max(rows, WIDTH if has_draft or self.in_place else 1), shape.tokens)
         packed = pack(shape, by_replica, [len(each.singles) for each in ready], self.seating, most_draws)
         if self.in_place:
-            only = _needs_of(generations) if budget.batch_size == 1 else None
+            needs = _needs_of(generations)
+            only = needs if budget.specializes_for(needs) else None
             self._pool, self._sampler, drawn, turns, reported = steps.burst(
                 self._model,
                 self._pool,
