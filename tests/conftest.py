@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -18,6 +19,7 @@ _UNOPTIMIZED = os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1") == "
 jax.config.update("jax_disable_most_optimizations", _UNOPTIMIZED)
 if _UNOPTIMIZED:
     os.environ.setdefault("NUMBA_OPT", "1")  # Numba is first imported when a kernel is lowered
+gc.set_threshold(100_000)  # tracing makes many objects and little garbage
 keep_compiled_programs()  # workers, and the commands that tests start, share what any of them compiles
 
 # Some mirrors set a timeout of years, which overflows epoll in the hub's client.

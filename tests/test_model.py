@@ -79,7 +79,7 @@ def test_an_exported_step_is_serialized(tiny, shape):
 @pytest.mark.parametrize("mesh", [None, "8x1", "2x4"])
 def test_an_abstract_model_has_the_real_ones_shardings_and_reads_nothing(tiny, monkeypatch, mesh):
     real = jssm.load(tiny("granite-moe", "Q8_0"), mesh=mesh)
-    monkeypatch.setattr("jssm.formats.gguf.weights._bytes", lambda *_: pytest.fail("read"))
+    monkeypatch.setattr("jssm.formats.gguf.weights.read_spans", lambda *_: pytest.fail("read"))
     abstract = jssm.load(tiny("granite-moe", "Q8_0"), mesh=mesh, abstract=True)
     chex.assert_trees_all_equal_shapes_and_dtypes(abstract, real)
     assert [x.sharding for x in jax.tree.leaves(abstract)] == [x.sharding for x in jax.tree.leaves(real)]

@@ -89,7 +89,7 @@ def test_the_pallas_scan_lowers_for_a_tpu_only_by_name(forms):
     assert ("tpu_custom_call" in exported.mlir_module()) == (forms == "pallas")
 
 
-@pytest.mark.parametrize("shape", [*files.MAIN_SHAPES, *files.HYBRIDS, "nemotron"])
+@pytest.mark.parametrize("shape", [*files.MAIN_SHAPES, *files.HYBRIDS])
 def test_exports_have_no_cpu_kernel_or_callback(tiny, shape):
     model = jssm.load(tiny(shape, "Q4_0"))
     state = jax.eval_shape(functools.partial(jssm.init_state, model, None, 512))

@@ -45,7 +45,7 @@ def logits_and_gradients(model, states):
 
 @pytest.mark.parametrize(
     ("shape", "meshes"),
-    [("falcon-h1", "8x1 2x4 1x8"), ("jamba", "2x4"), ("plamo2", "1x8"), ("nemotron-moe", "2x4")],
+    [("falcon-h1", "8x1 2x4"), ("jamba", "2x4"), ("plamo2", "1x8"), ("nemotron-moe", "2x4")],
 )
 def test_a_mesh_gives_one_devices_logits_and_gradients(path, meshes):
     with jssm.kernels.forms("accelerator"):

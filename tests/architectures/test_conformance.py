@@ -18,6 +18,10 @@ CASES = [
     *("jamba", "granite-hybrid", "granite-hybrid-moe", "falcon-h1", "falcon-h1-no-norm"),
     *("nemotron-h", "nemotron-h-moe", "lora/mamba-lora", "lora/mamba2-lora"),
 ]
+VARIANTS = [  # whose operations are all among those of another case
+    *("falcon-mamba", "mamba2", "plamo2-head-array", "granite-hybrid", "falcon-h1-no-norm", "nemotron-h"),
+    "lora/mamba-lora",
+]
 
 
 @pytest.fixture
@@ -50,8 +54,14 @@ def assert_agrees_however_fed(model, expected, tolerance, sizes=(1, 2, 3, 63, 81
     assert_close(np.stack(rows), expected["logits"], tolerance)
 
 
-@pytest.mark.parametrize("form", ["tuned", "accelerator"], indirect=True)
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("form", "name"),
+    [
+        *(("tuned", name) for name in CASES),
+        *(("accelerator", name) for name in CASES if name not in VARIANTS),
+    ],
+    indirect=["form"],
+)
 def test_in_one_call_in_pieces_token_by_token_and_ragged(form, case, name):
     path, lora, expected = case
     sizes = (1, 2, 3, 63, 81) if form == "tuned" else (1, 31, 63, 55)  # each bucket compiles

@@ -48,7 +48,8 @@ def matmul(
     ends: Sequence[int] = (),
     exact: bool = False,
 ) -> tuple[None, list[jax.Array]]:
-    count = math.prod(x.shape[:-1])
+    if not (count := math.prod(x.shape[:-1])):
+        raise UncoveredError
     rows = fitted_rows(count) if matrix.layout and not exact else float_rows_for(count)
     schedule = functools.partial(routing.in_order, count, run=BLOCK + -BLOCK % rows)
     ys = _scheduled(matrix, x, count, count, rows, schedule, exact, ends)
